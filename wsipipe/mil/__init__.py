@@ -1,0 +1,1 @@
+"""Multiple-instance learning. Sees tensors, never paths."""

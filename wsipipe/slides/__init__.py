@@ -1,0 +1,1 @@
+"""Reads pixels and finds tissue."""

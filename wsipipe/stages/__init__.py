@@ -1,0 +1,1 @@
+"""One module a command. The only code that joins the other packages."""

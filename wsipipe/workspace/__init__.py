@@ -1,0 +1,1 @@
+"""Paths, file formats, freshness and the per-slide batch loop."""
