@@ -1,0 +1,26 @@
+"""Tell out-of-focus patches from sharp ones."""
+
+import cv2
+import numpy as np
+
+MIN_SHARPNESS = 0.3
+
+_REFERENCE_MPP = 0.5
+_FINE_UM, _COARSE_UM = 0.4, 1.5
+
+
+def sharpness(patches: np.ndarray, mpp: float) -> np.ndarray:
+    """Score uint8 [N, S, S, 3] patches: fine detail over coarse detail, so that contrast cancels out."""
+    return np.array([_detail_ratio(patch, mpp) for patch in patches], np.float32)
+
+
+def _detail_ratio(patch: np.ndarray, mpp: float) -> float:
+    grey = cv2.cvtColor(patch, cv2.COLOR_RGB2GRAY).astype(np.float32)
+    if mpp < _REFERENCE_MPP:
+        side_px = max(1, round(len(grey) * mpp / _REFERENCE_MPP))
+        grey, mpp = cv2.resize(grey, (side_px, side_px), interpolation=cv2.INTER_AREA), _REFERENCE_MPP
+    fine, coarse = (
+        cv2.norm(cv2.Laplacian(cv2.GaussianBlur(grey, (0, 0), sigma_um / mpp), cv2.CV_32F))
+        for sigma_um in (_FINE_UM, _COARSE_UM)
+    )
+    return fine / max(coarse, 1.0) / 10
