@@ -1,1 +1,1 @@
-"""Multiple-instance learning. Sees tensors, never paths."""
+"""Multiple-instance learning on tensors: networks, tasks and training. It never sees a path."""

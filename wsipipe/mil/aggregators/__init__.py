@@ -1,0 +1,1 @@
+"""Ways to turn a bag of tile embeddings into one output."""

@@ -1,0 +1,83 @@
+"""A cohort's bags, held in memory as far as a budget allows."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# A step on a whole bag holds float32 copies of its features, and activations with their gradients.
+_STEP_BYTES_PER_FEATURE = 12
+_STEP_BYTES_PER_TILE = 16_384
+_STEP_BYTES_FIXED = 128 * 2**20
+_GPU_SHARE = 0.6
+
+
+class BagReader(Protocol):
+    @property
+    def sizes(self) -> Sequence[int]:
+        """The number of tiles in each bag."""
+
+    @property
+    def width(self) -> int:
+        """The number of features of a tile."""
+
+    def read(self, index: int, rows: np.ndarray | None = None) -> np.ndarray:
+        """Return [n, width] in float16 or float32: the whole bag, or `rows`, which ascend."""
+
+
+class ArrayReader:
+    """Bags that are already arrays of [tiles, width]."""
+
+    def __init__(self, bags: Sequence[np.ndarray]) -> None:
+        self._bags = bags
+        self.sizes = [len(bag) for bag in bags]
+        self.width = bags[0].shape[1]
+
+    def read(self, index: int, rows: np.ndarray | None = None) -> np.ndarray:
+        return self._bags[index] if rows is None else self._bags[index][rows]
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy without waiting for the GPU, which needs pinned memory."""
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+class BagStore:
+    """Keeps bags as they are first read: on the GPU, then in host memory, until each is full.
+
+    Nothing is evicted, since an epoch visits every bag once and no bag is likelier than another to come next.
+    The budget is for host memory. It covers the kept bags and a training step, but not Python and its libraries.
+    """
+
+    def __init__(self, reader: BagReader, memory_budget_bytes: int, device: torch.device | str = "cpu") -> None:
+        self.sizes, self.width, self.device = list(reader.sizes), reader.width, torch.device(device)
+        self._reader = reader
+        self._kept: dict[int, Tensor] = {}
+        step = _STEP_BYTES_FIXED + max(self.sizes) * (self.width * _STEP_BYTES_PER_FEATURE + _STEP_BYTES_PER_TILE)
+        self._room = {torch.device("cpu"): memory_budget_bytes - step}
+        if self.device.type == "cuda":
+            free, _ = torch.cuda.mem_get_info(self.device)
+            self._room = {self.device: int(free * _GPU_SHARE) - step, **self._room}
+
+    def read(self, index: int, rows: Tensor | None = None) -> Tensor:
+        """Return a bag, or its ascending `rows` (a CPU tensor), on the device and in the stored precision."""
+        bag = self._kept.get(index)
+        if bag is None:
+            bag = torch.from_numpy(self._reader.read(index, None if rows is None else rows.numpy()))
+            if rows is None:
+                bag = self._keep(index, bag)
+        elif rows is not None:
+            bag = bag.index_select(0, to_device(rows, bag.device))
+        return to_device(bag, self.device)
+
+    def _keep(self, index: int, bag: Tensor) -> Tensor:
+        for place, room in self._room.items():
+            if bag.nbytes <= room:
+                self._room[place] -= bag.nbytes
+                self._kept[index] = bag.to(place)
+                return self._kept[index]
+        return bag

@@ -1,0 +1,41 @@
+"""Bags of different sizes, padded into one tensor."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+
+class Bag(NamedTuple):
+    features: Tensor  # [N, D], as stored
+    bias: Tensor  # [N], added to the attention logits: the scorer's prior and the sampling correction
+    offset: Tensor  # [outputs], added to the output: the scorer's verdict on the whole bag
+
+
+class Batch(NamedTuple):
+    features: Tensor  # [B, N, D]
+    bias: Tensor  # [B, N], -inf on padding
+    offset: Tensor  # [B, outputs]
+    sizes: list[int]
+
+
+def collate(bags: Sequence[Bag]) -> Batch:
+    features, bias, offset = (list(part) for part in zip(*bags, strict=True))
+    return Batch(pad(features, 0), pad(bias, -math.inf), torch.stack(offset), [len(bag) for bag in features])
+
+
+def pad(tensors: list[Tensor], value: float) -> Tensor:
+    """Stack along a new first axis. A lone tensor is not copied."""
+    if len(tensors) == 1:
+        return tensors[0][None]
+    if len({tensor.dtype for tensor in tensors}) > 1:
+        tensors = [tensor.float() for tensor in tensors]
+    return pad_sequence(tensors, batch_first=True, padding_value=value)
+
+
+def hide_padding(values: Tensor, bias: Tensor, fill: float = -math.inf) -> Tensor:
+    """Overwrite the padding of values [B, N, K]."""
+    return values.masked_fill(bias.isneginf()[..., None], fill)

@@ -1,0 +1,206 @@
+"""Every hyperparameter, and the two recipes. Importing this does not import torch."""
+
+import math
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal, get_args
+
+import msgspec
+from msgspec import Meta
+
+from wsipipe.errors import UsageError
+
+Model = Literal["abmil", "mhim", "transmil", "dsmil", "clam", "mean", "max"]
+Recipe = Literal["default", "paper"]
+MODELS: tuple[str, ...] = get_args(Model)
+RECIPES: tuple[str, ...] = get_args(Recipe)
+
+Count = Annotated[int, Meta(ge=0)]
+PositiveCount = Annotated[int, Meta(ge=1)]
+Weight = Annotated[float, Meta(ge=0)]
+Positive = Annotated[float, Meta(gt=0)]
+Share = Annotated[float, Meta(ge=0, lt=1)]
+
+
+class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """The values here are the default recipe's. docs/methods.md explains each one."""
+
+    model: Model = "abmil"
+    recipe: Recipe = "default"
+
+    # Network
+    standardise: bool = True
+    hidden: PositiveCount = 256
+    dropout: Share = 0.25
+    attention: Literal["plain", "gated"] = "plain"
+    attention_width: PositiveCount = 128
+    attention_activation: Literal["tanh", "relu"] = "tanh"
+    attention_bias: bool = True
+    attention_dropout: Share = 0.0
+    level: Literal["embedding", "instance"] = "embedding"
+    heads: PositiveCount = 4
+    landmarks: Count = 0
+    branches: Literal["single", "multi"] = "single"
+    cluster_tiles: PositiveCount = 8
+    cluster_weight: Share = 0.3
+    subtyping: bool = False
+
+    # Tile scorer and sampling
+    scorer: bool = True
+    scorer_steps: PositiveCount = 300
+    scorer_learning_rate: Positive = 1e-3
+    scorer_weight_decay: Weight = 0.1
+    scorer_sharpness: Positive = 4.0
+    sampled_tiles: Count = 128
+
+    # Optimisation
+    epochs: PositiveCount = 8
+    min_steps: Count = 100
+    bags_per_step: PositiveCount = 8
+    learning_rate: Positive = 1e-3
+    weight_decay: Weight = 1e-5
+    cosine_schedule: bool = True
+    balance_classes: bool = True
+    select_by: Literal["loss", "score", "last"] = "loss"
+    patience: Count = 0
+    min_epochs: Count = 0
+    time_bins: PositiveCount = 4
+    mixed_precision: bool = True
+
+    # MHIM
+    student: Literal["abmil", "transmil", "dsmil"] = "abmil"
+    masks: Literal["ham", "l-ham", "r-ham", "lr-ham"] = "r-ham"
+    mask_high: Share = 0.01
+    mask_high_share: Annotated[float, Meta(gt=0, le=1)] = 0.5
+    mask_high_decay: bool = True
+    mask_low: Share = 0.2
+    mask_random: Share = 0.5
+    consistency_weight: Weight = 0.1
+    teacher_temperature: Positive = 0.1
+    ema_momentum: Annotated[float, Meta(ge=0, le=1)] | None = None
+    ema_schedule: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in msgspec.structs.asdict(self).items():
+            if value == math.inf:
+                raise ValueError(f"{name} must be finite")
+        if self.aggregator == "transmil" and self.hidden % self.heads:
+            raise ValueError(f"hidden ({self.hidden}) must be a multiple of heads ({self.heads})")
+        if self.aggregator == "transmil" and self.landmarks and self.bags_per_step > 1:
+            raise ValueError("landmarks cannot be computed on padded bags: set bags_per_step=1 as well")
+
+    @property
+    def aggregator(self) -> str:
+        return self.student if self.model == "mhim" else self.model
+
+    @property
+    def method(self) -> str:
+        return "mhim" if self.model == "mhim" else "plain"
+
+
+_PAPER = {
+    "hidden": 512, "heads": 8, "landmarks": 256, "scorer": False, "sampled_tiles": 0, "epochs": 200, "min_steps": 0,
+    "bags_per_step": 1, "learning_rate": 2e-4, "balance_classes": False, "select_by": "score", "patience": 30,
+    "min_epochs": 132, "ema_momentum": 0.9999,
+}  # fmt: skip
+_CLAM = {"attention": "gated", "attention_width": 256, "attention_dropout": 0.25}
+_CLAM_SCHEDULE = {
+    "cosine_schedule": False,
+    "balance_classes": True,
+    "select_by": "loss",
+    "patience": 20,
+    "min_epochs": 50,
+}
+
+# Changes to the values above, applied in the order: recipe, aggregator, then MHIM with that student.
+_PRESETS: dict[str, dict[str, Mapping[str, Any]]] = {
+    "default": {
+        "clam": _CLAM,
+        "transmil": {"hidden": 128},
+        "mean": {"scorer": False},
+        "max": {"scorer": False, "sampled_tiles": 0},
+    },
+    "paper": {
+        "all": _PAPER,
+        "clam": _CLAM | _CLAM_SCHEDULE,
+        "mhim abmil": {"attention_activation": "relu", "attention_bias": False},
+        "mhim transmil": {"masks": "l-ham", "mask_low": 0.8, "mask_high": 0.03, "ema_schedule": True},
+    },
+}
+
+
+def resolve(model: str, recipe: str = "default", overrides: Mapping[str, object] | None = None) -> Hyperparameters:
+    """Return a recipe's settings for a model, with `overrides` on top. Text is read as the type that a key needs."""
+    overrides = overrides or {}
+    for name, value, choices in (("model", model, MODELS), ("recipe", recipe, RECIPES)):
+        if value not in choices:
+            raise UsageError(f"Unknown {name} {value!r}. Choose from: {', '.join(choices)}.")
+        if overrides.get(name, value) != value:
+            raise UsageError(f"Choose the {name} with --{name}, not as a hyperparameter.")
+    changes = {key: _parse(key, value) for key, value in overrides.items()}
+    aggregator = changes.get("student", "abmil") if model == "mhim" else model
+    settings: dict[str, Any] = {"model": model, "recipe": recipe}
+    for preset in ("all", aggregator, f"{model} {aggregator}"):
+        settings.update(_PRESETS[recipe].get(preset, {}))
+    try:
+        return msgspec.convert(settings | changes, Hyperparameters)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"Bad hyperparameters: {error}.") from None
+
+
+def _parse(key: str, value: object) -> Any:
+    types = {field.name: field.type for field in msgspec.structs.fields(Hyperparameters)}
+    if key not in types:
+        raise UsageError(
+            f"Unknown hyperparameter {key!r}. Choose from: {', '.join(get_close_matches(key, types) or types)}."
+        )
+    try:
+        return msgspec.convert(_as_number(value), types[key], strict=False)
+    except msgspec.ValidationError as error:
+        choices = [choice for choice in get_args(types[key]) if isinstance(choice, str)]
+        reason = f"choose from {', '.join(choices)}" if choices else error
+        raise UsageError(f"Bad hyperparameter {key}={value}: {reason}.") from None
+
+
+def _as_number(value: object) -> object:
+    """msgspec reads only JSON's numbers, and people also type `.5`."""
+    return f"0{value}" if isinstance(value, str) and value.startswith(".") else value
+
+
+_AGGREGATOR_NAMES = {
+    "abmil": "attention-based MIL with {hp.attention} attention (Ilse et al., 2018)",
+    "transmil": "TransMIL (Shao et al., 2021)",
+    "dsmil": "DSMIL (Li et al., 2021)",
+    "clam": "{hp.branches}-branch CLAM (Lu et al., 2021)",
+    "mean": "{hp.level}-level mean pooling",
+    "max": "{hp.level}-level max pooling",
+}
+_CHECKPOINTS = {
+    "loss": "the epoch with the lowest validation loss",
+    "score": "the epoch with the best validation AUC or concordance",
+    "last": "the last epoch",
+}
+
+
+def describe(hp: Hyperparameters) -> str:
+    """Say what was trained and how, for the methods section of a report."""
+    scaled = "standardised on the training slides, " if hp.standardise else ""
+    pooling = _AGGREGATOR_NAMES[hp.aggregator].format(hp=hp)
+    if hp.model == "mhim":
+        pooling += f", trained with masked hard instance mining ({hp.masks.upper()}; Tang et al., 2023)"
+    sentences = [f"Patch features were {scaled}projected to {hp.hidden} dimensions and aggregated by {pooling}."]
+    if hp.scorer:
+        sentences.append(
+            "A linear patch scorer, fitted first by smooth max pooling, was added to the attention logits "
+            "and to the slide's output."
+        )
+    length = f"up to {hp.epochs} epochs" if hp.patience else f"{hp.epochs} epochs"
+    if hp.min_steps:
+        length += f" (more if needed to reach {hp.min_steps} steps)"
+    patches = f"at most {hp.sampled_tiles} sampled patches each" if hp.sampled_tiles else "all their patches"
+    sentences.append(
+        f"The network was trained with Adam (learning rate {hp.learning_rate:g}) for {length} on batches of "
+        f"{hp.bags_per_step} slide{'s' * (hp.bags_per_step > 1)} with {patches}; {_CHECKPOINTS[hp.select_by]} "
+        "was kept, and predictions used every patch."
+    )
+    return " ".join(sentences)

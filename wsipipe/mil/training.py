@@ -1,0 +1,74 @@
+"""`fit`: from training and validation bags to a finished network."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from wsipipe.mil.bags import BagStore
+from wsipipe.mil.config import Hyperparameters
+from wsipipe.mil.fold import EpochRecord, Fold
+from wsipipe.mil.loop import Trainer
+from wsipipe.mil.mhim import train_mhim
+from wsipipe.mil.network import Network, Projection, build_network
+from wsipipe.mil.scorer_training import train_scorer
+from wsipipe.mil.tasks import TASKS
+
+METHODS: dict[str, Callable[[Network, Fold], Network]] = {
+    "plain": lambda network, fold: Trainer(network, fold).run("network"),
+    "mhim": train_mhim,
+}
+
+
+class Fitted(NamedTuple):
+    network: Network
+    history: list[EpochRecord]
+
+
+def fit(
+    store: BagStore,
+    targets: np.ndarray,
+    train: Sequence[int],
+    val: Sequence[int],
+    *,
+    task: str,
+    class_count: int,
+    hp: Hyperparameters,
+    seed: int,
+    on_epoch: Callable[[EpochRecord], None] | None = None,
+    projection: Projection | None = None,
+) -> Fitted:
+    """Train on the bags `train` of the store, and make every choice on `val`. No other bag is read.
+
+    `targets` has a row for each bag of the store. `projection` replaces the network's first layer, for example
+    with a CNN that is trained end to end.
+    """
+    train, val = [int(bag) for bag in train], [int(bag) for bag in val]
+    objective = TASKS[task](targets[train], class_count, hp).to(store.device)
+    fold = Fold(store, objective.encode(targets), train, val, objective, hp, on_epoch)
+    with _seeded(seed, store.device):
+        network = build_network(hp, store.width, task, class_count, projection).to(store.device)
+        network.centre.fill_(objective.centre)
+        network.spread.fill_(objective.spread)
+        if hp.standardise:
+            network.standardiser.fit(store.read(bag) for bag in train)
+        if network.scorer is not None:
+            train_scorer(network.scorer, network.standardiser, fold)
+            for bag in train + val:
+                prior, offset = network.guide(store.read(bag))
+                fold.guides[bag] = prior.cpu(), offset
+        return Fitted(METHODS[hp.method](network, fold), fold.history)
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch's generators, and give the caller's back afterwards."""
+    on_gpu = device.type == "cuda"
+    with torch.random.fork_rng([device] if on_gpu else [], device_type="cuda"):
+        torch.default_generator.manual_seed(seed)
+        if on_gpu:
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
+        yield
