@@ -1,0 +1,95 @@
+"""Everything that decides a result, as values that are hashed into folder names and stored with models."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import msgspec
+
+Colour = tuple[float, float, float]
+Precision = Literal["auto", "float32", "int8"]
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(values, order="deterministic")).hexdigest()[:32]
+
+
+def _folder_name(readable: str, recipe: msgspec.Struct) -> str:
+    return f"{re.sub(r'[^A-Za-z0-9.]+', '-', readable).strip('-.')[-60:]}-{digest(recipe)[:8]}"
+
+
+class TilingRecipe(msgspec.Struct, frozen=True):
+    mpp: float
+    size_px: int
+    overlap_px: int
+    min_tissue: float
+    keep_ink: bool
+    drop_blurred: bool
+    tissue_version: int
+
+    @property
+    def side_um(self) -> float:
+        return self.mpp * self.size_px
+
+    @property
+    def name(self) -> str:
+        overlap = f"-overlap{self.overlap_px}" if self.overlap_px else ""
+        return _folder_name(f"{self.size_px}px-{self.mpp:g}mpp{overlap}", self)
+
+
+class EncoderRecipe(msgspec.Struct, frozen=True):
+    """How to build, feed and pool a backbone. None means: as timm's configuration for it says."""
+
+    name: str
+    timm_name: str
+    timm_arguments: dict[str, Any] = {}
+    hub_repo: str | None = None
+    weights_layout: Literal["timm", "transformers"] = "timm"
+    mean: Colour | None = None
+    std: Colour | None = None
+    input_px: int | None = 224
+    # The patch is resized to this side and then cropped centrally to `input_px`.
+    resize_px: int | None = None
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    pooling: Literal["model", "spatial_mean", "class", "class_and_mean"] = "class"
+
+
+class FeatureRecipe(msgspec.Struct, frozen=True, tag="extracted"):
+    tiling: TilingRecipe
+    encoder: EncoderRecipe
+    precision: Precision
+    icc: bool
+    # The fingerprint of the file given with --weights; None for the published weights.
+    weights_file: str | None
+
+    @property
+    def name(self) -> str:
+        precision = "" if self.precision == "auto" else f"-{self.precision}"
+        return _folder_name(f"{self.encoder.name}{precision}", self)
+
+
+class ImportedRecipe(msgspec.Struct, frozen=True, tag="imported"):
+    """Features that another tool made, with what its files say about them."""
+
+    tool: str
+    encoder: str
+    patch: str
+    width: int
+
+    @property
+    def name(self) -> str:
+        return _folder_name(f"{self.tool}-{self.encoder}", self)
+
+
+AnyFeatureRecipe = FeatureRecipe | ImportedRecipe
+
+
+def differences(old: object, new: object, field: str = "") -> Iterator[str]:
+    """Name each field in which two recipes differ, with both values."""
+    old, new = msgspec.to_builtins(old), msgspec.to_builtins(new)
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from differences(old.get(key), new.get(key), f"{field}.{key}".lstrip("."))
+    elif msgspec.json.encode(old) != msgspec.json.encode(new):
+        yield f"{field} ({old!r} against {new!r})"

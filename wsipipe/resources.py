@@ -1,0 +1,53 @@
+"""How much of the machine this process may use, and a bounded way to keep it busy."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_OWN_CGROUP = Path("/proc/self/cgroup")
+
+
+def _cgroup_values(*names: str) -> Iterator[list[str]]:
+    """Yield the named files' words for this process's control group and each group above it."""
+    lines = _OWN_CGROUP.read_text().splitlines() if _OWN_CGROUP.exists() else []
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            files = [_CGROUP_ROOT / controllers / folder / name for name in names]
+            if all(os.access(file, os.R_OK) for file in files):
+                yield [word for file in files for word in file.read_text().split()]
+
+
+def cpu_allowance() -> int:
+    """Cores granted by the scheduler's affinity mask, the container's quota and Slurm."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for quota_us, period_us in (*_cgroup_values("cpu.max"), *_cgroup_values("cpu.cfs_quota_us", "cpu.cfs_period_us")):
+        if quota_us.isdigit():
+            limits.append(math.ceil(int(quota_us) / int(period_us)))
+    if (slurm := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdigit():
+        limits.append(int(slurm))
+    return max(1, min(limits))
+
+
+def memory_allowance_bytes() -> int:
+    """Physical memory, or the container's or job's limit where that is lower."""
+    limits = (*_cgroup_values("memory.max"), *_cgroup_values("memory.limit_in_bytes"))
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *(int(limit) for (limit,) in limits if limit.isdigit())])
+
+
+def run_ahead(items: Iterable[T], depth: int) -> Iterator[T]:
+    """Yield `items` in order while drawing `depth` further ones, so that lazily submitted work overlaps."""
+    drawn: deque[T] = deque()
+    for item in items:
+        drawn.append(item)
+        if len(drawn) > depth:
+            yield drawn.popleft()
+    while drawn:
+        yield drawn.popleft()

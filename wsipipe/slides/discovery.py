@@ -1,0 +1,153 @@
+"""Finds slides in files and folders, and names them."""
+
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from wsipipe.errors import WsipipeError
+
+_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
+SLIDE_SUFFIXES = (
+    *(".ome.tiff", ".ome.tif", ".ome.btf", ".ome.zarr", ".zarr", ".tiff", ".tif", ".btf", ".qptiff"),
+    *(".svs", ".ndpi", ".vms", ".vmu", ".scn", ".mrxs", ".bif", ".svslide", ".czi", ".avs", ".dcm"),
+    *_PICTURE_SUFFIXES,
+)
+UNSUPPORTED_FORMATS = {
+    ".vsi": "Olympus VSI",
+    ".isyntax": "Philips iSyntax",
+    ".i2syntax": "Philips iSyntax",
+    ".kfb": "KFBIO",
+    ".sdpc": "Sqray SDPC",
+    ".nd2": "Nikon ND2",
+    ".lif": "Leica LIF",
+    ".oir": "Olympus OIR",
+    ".jp2": "bare JPEG 2000",
+}
+PARTIAL_SUFFIXES = (".partial", ".part", ".crdownload", ".download", ".filepart")
+_KNOWN_SUFFIXES = (*SLIDE_SUFFIXES, *UNSUPPORTED_FORMATS)
+_WORKSPACE_MARKER = ".wsipipe"
+
+
+class FoundSlide(NamedTuple):
+    slide_id: str
+    path: Path
+
+
+def slide_id_of(file_name: str) -> str:
+    """The file name less one known extension."""
+    suffix = next((suffix for suffix in _KNOWN_SUFFIXES if file_name.lower().endswith(suffix)), "")
+    # macOS decomposes accents in file names, and sheets do not.
+    stem = os.fsencode(file_name[: len(file_name) - len(suffix)]).decode(errors="backslashreplace")
+    return unicodedata.normalize("NFC", stem).strip() or file_name
+
+
+def _dicom_series(folder: Path) -> dict[str, list[Path]]:
+    import pydicom  # slow to import
+
+    series = defaultdict(list)
+    for path in sorted(folder.iterdir()):
+        if path.suffix.lower() == ".dcm" and not path.name.startswith("."):
+            try:
+                uid = pydicom.dcmread(
+                    path, stop_before_pixels=True, specific_tags=["SeriesInstanceUID"]
+                ).SeriesInstanceUID
+            except Exception:  # listed alone, so that opening it says what is wrong
+                uid = path.name
+            series[str(uid)].append(path)
+    return series
+
+
+def _dicom_slides(folder: Path, wanted: Path | None = None) -> Iterator[FoundSlide]:
+    """A series is one slide, named after its only file, else after a folder of its own, else by its UID."""
+    series = _dicom_series(folder)
+    for uid, paths in series.items():
+        if wanted is None or wanted in paths:
+            shared_name = folder.name if len(series) == 1 else uid
+            yield FoundSlide(slide_id_of(paths[0].name if len(paths) == 1 else shared_name), paths[0])
+
+
+def member_files(path: Path) -> list[Path]:
+    """All the files that make up a slide."""
+    suffix = path.suffix.lower()
+    if suffix == ".dcm" and path.exists():
+        return next(paths for paths in _dicom_series(path.parent).values() if path in paths)
+    if suffix in (".mrxs", ".zarr"):
+        folder, own = (path, []) if suffix == ".zarr" else (path.with_suffix(""), [path])
+        return own + sorted(Path(root, name) for root, _, names in os.walk(folder) for name in names) or [path]
+    return [path]
+
+
+def _walk(folder: Path, seen: set[Path], skipped: list[str]) -> Iterator[FoundSlide]:
+    if (real := folder.resolve()) in seen:  # links can form a loop
+        return
+    seen.add(real)
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        skipped.append(f"{folder} ({error.strerror})")
+        return
+    names = {entry.name.lower() for entry in entries}
+    if _WORKSPACE_MARKER in names:
+        return
+    scans = {
+        slide_id_of(name) for name in names if name.endswith(_KNOWN_SUFFIXES) and not name.endswith(_PICTURE_SUFFIXES)
+    }
+    if any(name.endswith(".dcm") for name in names):
+        yield from _dicom_slides(folder)
+    for entry in entries:
+        name = entry.name.lower()
+        if name.startswith((".", "~$")) or name == "__macosx" or name.endswith(".dcm"):
+            continue
+        if entry.is_dir() and not name.endswith(".zarr"):
+            if f"{name}.mrxs" not in names:
+                yield from _walk(Path(entry.path), seen, skipped)
+        elif name.endswith(_PICTURE_SUFFIXES) and _is_companion(slide_id_of(name), scans, names):
+            skipped.append(f"{entry.path} (a picture that accompanies a scan)")
+        elif name.endswith(_KNOWN_SUFFIXES) or (
+            name.endswith(PARTIAL_SUFFIXES) and name.rpartition(".")[0].endswith(_KNOWN_SUFFIXES)
+        ):
+            yield FoundSlide(slide_id_of(entry.name), Path(entry.path))
+
+
+def _is_companion(stem: str, scans: set[str], names: set[str]) -> bool:
+    """Thumbnails, label photographs and the image files of a Hamamatsu VMS are not slides of their own."""
+    head, _, tail = stem.replace("-", "_").replace(".", "_").rpartition("_")
+    if stem in scans or (
+        stem[: len(head)] in scans and tail in ("thumb", "thumbnail", "label", "macro", "map", "preview")
+    ):
+        return True
+    return any(f"{stem[:length]}.vms" in names for length in range(1, len(stem)))
+
+
+def find_slides(paths: Iterable[Path]) -> tuple[list[FoundSlide], list[str]]:
+    """Return the slides, unusable ones included, and a line for each thing that was passed over."""
+    found: dict[str, FoundSlide] = {}
+    skipped: list[str] = []
+    clashes = []
+    paths = list(paths)
+    for given in paths:
+        path = Path(os.path.abspath(given))  # noqa: PTH100 - resolve() would rename linked slides
+        if not os.path.lexists(path):
+            raise WsipipeError(f"{given} does not exist. Check the path; in a container, check that it is mounted.")
+        slides: Iterable[FoundSlide] = [FoundSlide(slide_id_of(path.name), path)]
+        if path.is_dir() and path.suffix.lower() != ".zarr":
+            slides = _walk(path, set(), skipped)
+        elif path.suffix.lower() == ".dcm":
+            slides = _dicom_slides(path.parent, path)
+        for slide in slides:
+            first = found.setdefault(slide.slide_id, slide)
+            if first is not slide and first.path.resolve() != slide.path.resolve():
+                clashes.append(f"{slide.slide_id!r} is both {first.path} and {slide.path}")
+    if clashes:
+        raise WsipipeError(
+            f"Two slides cannot share an id: {'; '.join(clashes[:10])}. Rename or move one of each pair."
+        )
+    if not found:
+        raise WsipipeError(
+            f"No slides in {', '.join(map(str, paths))}. Slides end in {', '.join(SLIDE_SUFFIXES)}."
+            + "".join(f"\nPassed over: {line}" for line in skipped[:10])
+        )
+    return sorted(found.values()), skipped

@@ -1,0 +1,66 @@
+"""A small picture of a slide's scanned area, built window by window in bounded memory."""
+
+import math
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from wsipipe.slides.slide import Slide, resizer
+from wsipipe.slides.windows import plan_blocks, read_blocks
+
+_FINEST_TISSUE_MPP = 8.0
+_MAX_TISSUE_PX = 3_500_000
+_WINDOW_PX = 256
+_MAX_READ_PX = 1024
+
+
+@dataclass(frozen=True)
+class Overview:
+    pixels: np.ndarray  # [H, W, 3] uint8
+    scanned: np.ndarray  # [H, W] bool
+    origin_px: tuple[int, int]
+    downsample: float
+    # The share of the picture that touches tiles which are damaged at every level
+    damaged_share: float
+
+
+def read_overview(slide: Slide, downsample: float, threads: int) -> Overview:
+    """Read the slide at a whole multiple of a stored scale, near `downsample`."""
+    x, y, width, height = slide.bounds_px
+    planes = slide.planes(downsample)
+    plane = next(planes)
+    factor = max(1, round(downsample / plane.downsample))
+    downsample = plane.downsample * factor
+    width, height = (max(1, math.ceil(side / downsample - 1e-6)) for side in (width, height))
+    window = max(1, min(_WINDOW_PX, _MAX_READ_PX // factor, max(width, height)))
+    rows, columns = math.ceil(height / window), math.ceil(width / window)
+    pixels = np.empty((rows, window, columns, window, 3), np.uint8)
+    scanned = np.ones(pixels.shape[:4], np.uint8)
+    cells = np.indices((rows, columns)).reshape(2, -1).T
+    while True:
+        origins = np.rint((cells[:, ::-1] * window * downsample + (x, y)) / plane.downsample).astype(np.int64)
+        tasks = plan_blocks(plane, origins, round(window * downsample / plane.downsample), resizer(window))
+        damaged = np.zeros(len(cells), bool)
+        for block in read_blocks(tasks, threads):
+            damaged[block.indices] = block.damaged
+            painted = block.damaged | block.unscanned
+            for (row, column), picture, has_gaps in zip(cells[block.indices], block.pixels, painted, strict=True):
+                pixels[row, :, column] = picture
+                scanned[row, :, column] = (
+                    cv2.inRange(picture, plane.background, plane.background) == 0 if has_gaps else 1
+                )
+        cells = cells[damaged]
+        # A damaged overview tile would hide the tissue of many patches, so look again one level down.
+        if not len(cells) or (finer := next(planes, None)) is None:
+            break
+        plane = finer
+    scanned_area = scanned.reshape(rows * window, -1)[:height, :width].astype(bool)
+    lost_px = sum(int((scanned[row, :, column] == 0).sum()) for row, column in cells)
+    picture = np.ascontiguousarray(pixels.reshape(rows * window, -1, 3)[:height, :width])
+    return Overview(picture, scanned_area, (x, y), downsample, min(1.0, lost_px / (width * height)))
+
+
+def read_tissue_overview(slide: Slide, mpp: float, threads: int) -> Overview:
+    _, _, width, height = slide.bounds_px
+    return read_overview(slide, max(_FINEST_TISSUE_MPP / mpp, math.sqrt(width * height / _MAX_TISSUE_PX)), threads)

@@ -1,0 +1,129 @@
+"""One interface for every format. Callers ask for a resolution; pyramid levels never leave this package."""
+
+import io
+import logging
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from wsipipe.errors import SlideError
+from wsipipe.resources import cpu_allowance
+from wsipipe.slides.formats import open_source
+from wsipipe.slides.grid import DOWNSAMPLE_TOLERANCE
+from wsipipe.slides.jpeg_plane import JpegPlane, agrees_with_reference
+from wsipipe.slides.planes import Plane, RegionPlane
+from wsipipe.slides.resolution import stated_resolution
+from wsipipe.slides.source import Source
+from wsipipe.slides.windows import Block, Finish, plan_blocks, read_blocks
+
+log = logging.getLogger(__name__)
+
+MAX_SIDE_PX = 2_000_000
+_REDUCTIONS = (8, 4, 2, 1)  # the scales at which a JPEG decoder does less work
+
+
+class Slide:
+    """An open slide, safe to share between threads. Positions and sizes are in level-0 pixels of the full canvas.
+
+    Its files are closed when the last reference to it, and to its planes, is gone.
+    """
+
+    def __init__(self, path: Path, source: Source) -> None:
+        self.path, self._source = path, source
+        self.scanner = source.scanner
+        self.size_px = (source.levels[0].width_px, source.levels[0].height_px)
+        self.bounds_px = source.bounds_px or (0, 0, *self.size_px)
+        self.resolution = stated_resolution(source.mpp_xy, source.objective_power)
+        self.has_icc_profile = source.read_icc_profile is not None
+        self._trusted: dict[int, bool] = {}
+
+    @property
+    def mpp(self) -> float | None:
+        """Microns per level-0 pixel, if the file gives a plausible value."""
+        return self.resolution.mpp
+
+    def planes(self, downsample: float) -> Iterator[Plane]:
+        """Yield the cheapest plane that is fine enough, and then the like from each finer level."""
+        limit = max(1.0, downsample * DOWNSAMPLE_TOLERANCE)
+        source = self._source
+        for index, level in reversed(list(enumerate(source.levels))):
+            if level.downsample > limit:
+                continue
+            reduction = next(r for r in _REDUCTIONS if level.downsample * r <= limit)
+            if self._reads_directly(index):
+                yield JpegPlane(level, reduction, source.jpeg_images[index], source.background)
+            else:
+                yield RegionPlane(level, reduction, source.readers[index], source.background)
+
+    def _reads_directly(self, index: int) -> bool:
+        source = self._source
+        if index in source.jpeg_images and index not in self._trusted:
+            image, reference = source.jpeg_images[index], source.readers[index]
+            self._trusted[index] = agrees_with_reference(source.levels[index], image, reference, source.background)
+            if not self._trusted[index]:
+                log.debug("%s: directly read tiles differ from the general reader's, which takes over", self.path)
+        return self._trusted.get(index, False)
+
+    def plan_patches(
+        self, coords: np.ndarray, size_level0_px: int, size_px: int, finish: Finish | None = None
+    ) -> Iterator[Callable[[], Block]]:
+        """Tasks that read patches at about `size_px` or finer, on whole pixels and not yet resized."""
+        plane = next(self.planes(size_level0_px / size_px))
+        origins = np.rint(coords / plane.downsample).astype(np.int64)
+        return plan_blocks(plane, origins, round(size_level0_px / plane.downsample), finish)
+
+    def read_patches(
+        self, coords: np.ndarray, size_level0_px: int, size_px: int | None = None, threads: int | None = None
+    ) -> np.ndarray:
+        """Return uint8 [N, size_px, size_px, 3] for top-left corners [N, 2]. Missing areas are background."""
+        side = size_px or size_level0_px
+        patches = np.empty((len(coords), side, side, 3), np.uint8)
+        tasks = self.plan_patches(np.asarray(coords).reshape(-1, 2), size_level0_px, side, resizer(side))
+        for block in read_blocks(tasks, threads or cpu_allowance()):
+            patches[block.indices] = block.pixels
+        return patches
+
+    def colour_correction(self) -> Finish | None:
+        """Map patches through the embedded ICC profile to sRGB, if there is a profile."""
+        from PIL import ImageCms
+
+        if self._source.read_icc_profile is None:
+            return None
+        profile = io.BytesIO(self._source.read_icc_profile())
+        transform = ImageCms.buildTransform(profile, ImageCms.createProfile("sRGB"), "RGB", "RGB")
+
+        def correct(patches: np.ndarray) -> np.ndarray:
+            column = Image.fromarray(patches.reshape(-1, *patches.shape[2:]))
+            return np.array(transform.apply(column)).reshape(patches.shape)
+
+        return correct
+
+
+def resizer(side_px: int) -> Finish:
+    def resize(patches: np.ndarray) -> np.ndarray:
+        if patches.shape[1] == side_px:
+            return patches
+        method = cv2.INTER_AREA if patches.shape[1] > side_px else cv2.INTER_LINEAR
+        return np.stack([cv2.resize(patch, (side_px, side_px), interpolation=method) for patch in patches])
+
+    return resize
+
+
+def open_slide(path: str | os.PathLike[str]) -> Slide:
+    """Open a slide of any supported format, or raise a SlideError that says what is wrong with it."""
+    path = Path(path)
+    try:
+        slide = Slide(path, open_source(path))
+    except OSError as error:
+        raise SlideError(
+            f"{path} cannot be read ({error.strerror or error}). Check its path and permissions."
+        ) from error
+    if max(slide.size_px) > MAX_SIDE_PX:
+        raise SlideError(
+            f"{path} is {max(slide.size_px):,} px long; the limit is {MAX_SIDE_PX:,}. Export a part of it."
+        )
+    return slide

@@ -1,0 +1,54 @@
+"""What every slide format is reduced to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from wsipipe.errors import SlideError
+from wsipipe.slides.planes import WHITE, Level, RegionReader, Rgb
+from wsipipe.slides.tiff_file import TiffImage
+
+CONVERT_HINT = "Convert it to a tiled, pyramidal RGB OME-TIFF, for example with QuPath's convert-ome."
+
+
+@dataclass(frozen=True)
+class Source:
+    scanner: str
+    levels: list[Level]
+    readers: list[RegionReader]
+    mpp_xy: tuple[float, float] | None = None
+    objective_power: float | None = None
+    # (x, y, width, height) of the scanned area, where that is less than the whole canvas
+    bounds_px: tuple[int, int, int, int] | None = None
+    background: Rgb = WHITE
+    read_icc_profile: Callable[[], bytes] | None = None
+    # By level index: the pages whose JPEG tiles may be read directly
+    jpeg_images: dict[int, TiffImage] = field(default_factory=dict)
+
+
+def not_brightfield(path: Path, found: str) -> SlideError:
+    return SlideError(
+        f"{path} holds {found}, as fluorescence and greyscale scans do. Only 8-bit RGB brightfield slides are "
+        "supported: export it as RGB if it is one, or leave it out."
+    )
+
+
+def padded_reader(width_px: int, height_px: int, crop: Callable[[slice, slice], np.ndarray]) -> RegionReader:
+    """Make a reader from `crop(rows, columns)`, which need only serve pixels inside the image."""
+
+    def read_region(x: int, y: int, width: int, height: int) -> np.ndarray:
+        inside = crop(slice(y, min(y + height, height_px)), slice(x, min(x + width, width_px)))
+        if inside.shape[:2] == (height, width):
+            return np.ascontiguousarray(inside)
+        return np.pad(inside, ((0, height - len(inside)), (0, width - inside.shape[1]), (0, 0)), constant_values=255)
+
+    return read_region
+
+
+def flatten_alpha(pixels: np.ndarray) -> np.ndarray:
+    """Blend straight RGBA onto white."""
+    if pixels.shape[2] == 3:
+        return pixels
+    return (255 - (255 - pixels[..., :3]).astype(np.uint16) * pixels[..., 3:4] // 255).astype(np.uint8)
