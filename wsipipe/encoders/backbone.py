@@ -1,0 +1,108 @@
+"""Builds a frozen timm backbone with its preprocessing and pooling."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from wsipipe.encoders.transformers_layout import to_timm_layout
+from wsipipe.encoders.weights import State, fetch_weights, read_weights, weights_digest
+from wsipipe.errors import UsageError, WsipipeError
+from wsipipe.recipes import EncoderRecipe
+
+
+def _class_and_mean(model: Any, images: Tensor) -> Tensor:
+    tokens = model.forward_features(images).float()
+    return torch.cat([tokens[:, 0], tokens[:, model.num_prefix_tokens :].mean(1)], dim=1)
+
+
+_POOLINGS: dict[str, Callable[[Any, Tensor], Tensor]] = {
+    "model": lambda model, images: model(images),
+    "spatial_mean": lambda model, images: model(images)[-1].mean((2, 3), dtype=torch.float32),
+    "class": lambda model, images: model.forward_features(images)[:, 0],
+    "class_and_mean": _class_and_mean,
+}
+
+
+class PooledModel(nn.Module):
+    """Normalised images [B, 3, S, S] -> features [B, D]."""
+
+    def __init__(self, model: nn.Module, pooling: str) -> None:
+        super().__init__()
+        self.model, self.pooling = model, pooling
+
+    def forward(self, images: Tensor) -> Tensor:
+        return _POOLINGS[self.pooling](self.model, images)
+
+
+class Preprocess(nn.Module):
+    """uint8 patches [B, H, W, 3] -> normalised float32 [B, 3, S, S], channels last."""
+
+    gain: Tensor
+    offset: Tensor
+
+    def __init__(self, recipe: EncoderRecipe, config: dict[str, Any]) -> None:
+        super().__init__()
+        self.input_px: int = recipe.input_px or config["input_size"][-1]
+        self.resize_px, self.interpolation = recipe.resize_px or self.input_px, recipe.interpolation
+        mean, std = torch.tensor(recipe.mean or config["mean"]), torch.tensor(recipe.std or config["std"])
+        # A whole image row long, since broadcasting over three channels does not vectorise.
+        self.register_buffer("gain", (1 / (255 * std)).repeat(self.input_px))
+        self.register_buffer("offset", (-mean / std).repeat(self.input_px))
+
+    def forward(self, patches: Tensor) -> Tensor:
+        images = patches.permute(0, 3, 1, 2)
+        if images.shape[-1] != self.resize_px:
+            images = images.float() if images.is_cuda else images  # only the CPU resizes bytes
+            images = functional.interpolate(images, self.resize_px, mode=self.interpolation, antialias=True)
+            images = images.clamp_(0, 255) if self.interpolation == "bicubic" else images
+        crop = slice(margin := (self.resize_px - self.input_px) // 2, margin + self.input_px)
+        rows = images[..., crop, crop].permute(0, 2, 3, 1).flatten(2).float()
+        return torch.addcmul(self.offset, rows, self.gain).unflatten(2, (-1, 3)).permute(0, 3, 1, 2)
+
+
+@dataclass(frozen=True)
+class Backbone:
+    name: str
+    preprocess: Preprocess
+    model: nn.Module
+    weights_digest: str
+
+
+def require_known(recipe: EncoderRecipe) -> None:
+    source, name = timm.models.parse_model_name(recipe.timm_name)
+    if source is None and not (name in timm.list_pretrained() if "." in name else timm.is_model(name)):
+        raise UsageError(f"{recipe.name!r} is neither listed by `wsipipe encoders` nor the name of a timm model.")
+
+
+def create_model(recipe: EncoderRecipe, state: State | None) -> Any:
+    """The recipe's timm model, loaded strictly from `state`, or with random weights."""
+    arguments = dict(recipe.timm_arguments)
+    if "mlp_layer" in arguments:
+        arguments["mlp_layer"] = getattr(timm.layers, arguments["mlp_layer"])
+    if state is not None:
+        if recipe.weights_layout == "transformers":
+            state = to_timm_layout(state, arguments["img_size"])
+        arguments |= {"pretrained": True, "pretrained_cfg_overlay": {"state_dict": state, "custom_load": False}}
+    return timm.create_model(recipe.timm_name, num_classes=0, **arguments).eval().requires_grad_(False)
+
+
+def load_backbone(recipe: EncoderRecipe, weights: Path | None) -> Backbone:
+    require_known(recipe)
+    weights = weights or fetch_weights(recipe)
+    state = read_weights(weights)
+    digest = weights_digest(state)
+    try:
+        model = create_model(recipe, state)
+    except (RuntimeError, KeyError) as error:
+        raise WsipipeError(
+            f"{weights} does not fit the encoder {recipe.name}: {' '.join(str(error).split())[:300]}. "
+            "Check --encoder and --weights."
+        ) from error
+    preprocess = Preprocess(recipe, timm.data.resolve_data_config(model=model))
+    return Backbone(recipe.name, preprocess, PooledModel(model, recipe.pooling).eval(), digest)

@@ -1,0 +1,49 @@
+"""Eight-bit quantisation of a convolutional encoder, with PyTorch's own kernels."""
+
+import copy
+import warnings
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from wsipipe.encoders.backbone import Preprocess
+
+_CALIBRATION_PATCHES = 16
+# Optical densities of haematoxylin, eosin and DAB in red, green and blue (Ruifrok and Johnston, 2001)
+_STAINS = torch.tensor([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
+
+
+def _calibration_patches(side_px: int) -> Tensor:
+    """Drawn stain textures. Being fixed, they give every slide, shard and machine the same scales."""
+    generator = torch.Generator().manual_seed(0)
+
+    def field(knots: int) -> Tensor:
+        noise = torch.randn(_CALIBRATION_PATCHES, 3, knots, knots, generator=generator)
+        return functional.interpolate(noise, side_px, mode="bicubic")
+
+    def per_patch(*highest: float) -> Tensor:
+        return torch.rand(_CALIBRATION_PATCHES, 3, 1, 1, generator=generator) * torch.tensor(highest).view(3, 1, 1)
+
+    structures = torch.sigmoid(5 * (field(24) + 0.6 * field(5) + 0.3 * field(56) - per_patch(1.8, 0.5, 3)))
+    stain = (structures * (0.4 + per_patch(2, 1.2, 0.5)) * (1 + 0.2 * field(96))).clamp_min(0)
+    return (245 * torch.exp(-stain.permute(0, 2, 3, 1) @ _STAINS)).to(torch.uint8)
+
+
+def quantise(model: nn.Module, preprocess: Preprocess) -> nn.Module:
+    from torch.ao import quantization
+    from torch.ao.quantization import quantize_fx
+
+    images = preprocess(_calibration_patches(preprocess.input_px))
+    has_vnni = torch.cpu._is_vnni_supported()  # without it, full-range products overflow
+    config = quantization.QConfig(
+        activation=quantization.MinMaxObserver.with_args(reduce_range=not has_vnni),
+        weight=quantization.default_per_channel_weight_observer,
+    )
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")  # notices about the interface's future
+        mapping = quantization.QConfigMapping().set_global(config).set_object_type("mean", None)
+        observed = quantize_fx.prepare_fx(copy.deepcopy(model), mapping, (images,))
+        for batch in images.split(4):
+            observed(batch)
+        return quantize_fx.convert_fx(observed)

@@ -1,0 +1,82 @@
+"""The ways to run a backbone, fastest first, and the check that picks the first one that is right."""
+
+import copy
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from wsipipe.encoders.fusion import fold_batch_norm, fuse_for_cpu, is_convolutional
+from wsipipe.recipes import Precision
+
+log = logging.getLogger(__name__)
+
+Model = Callable[[Tensor], Tensor]
+
+MIN_COSINE = 0.998
+
+
+class Setting(NamedTuple):
+    dtype: torch.dtype
+    compiled: bool = False
+
+    def __str__(self) -> str:
+        return str(self.dtype).removeprefix("torch.") + (", compiled" if self.compiled else "")
+
+
+def candidate_settings(device: torch.device, precision: Precision, compiled: bool) -> list[Setting]:
+    dtypes = [torch.float32]
+    if precision == "auto" and device.type == "cuda":
+        # float16 is the more exact of the two, and bfloat16 cannot overflow.
+        dtypes = [torch.float16, torch.bfloat16, *dtypes]
+    elif precision == "auto" and torch.cpu._is_avx512_bf16_supported():
+        dtypes = [torch.bfloat16, *dtypes]
+    return [Setting(dtypes[0], True)] * compiled + [Setting(dtype) for dtype in dtypes]
+
+
+def tuned_model(reference: nn.Module, setting: Setting, example: Tensor) -> Model:
+    """A copy of the float32 model for batches like `example`."""
+    model = fold_batch_norm(reference) if is_convolutional(reference) else copy.deepcopy(reference)
+    if isinstance(model, torch.fx.GraphModule) and example.is_cpu and torch.backends.mkldnn.is_available():
+        model = fuse_for_cpu(model, example, setting.dtype)
+    for module in model.modules():
+        # Cast once what autocast would cast at every call. Norms and residual streams stay float32.
+        if isinstance(module, nn.Conv2d):
+            module.to(setting.dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        elif isinstance(module, nn.Linear):
+            module.to(setting.dtype)
+    run = torch.compile(model, dynamic=False) if setting.compiled else model
+
+    def forward(images: Tensor) -> Tensor:
+        with torch.autocast(images.device.type, setting.dtype, enabled=setting.dtype != torch.float32):
+            return run(images)
+
+    return forward
+
+
+def lowest_cosine(found: Tensor, expected: Tensor) -> float:
+    """NaN counts as the worst."""
+    cosines = functional.cosine_similarity(found[: len(expected)].float(), expected.float())
+    return float(cosines.nan_to_num(-1).min())
+
+
+def first_faithful(
+    reference: nn.Module, settings: list[Setting], images: Tensor, expected: Tensor
+) -> tuple[Model, str]:
+    """`expected` holds the float32 features of the first few `images`."""
+    for setting in settings:
+        try:
+            model = tuned_model(reference, setting, images)
+            cosine = lowest_cosine(model(images), expected)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # tracing and compiling fail in many ways, and the plain model still works
+            log.warning("The encoder cannot run as %s (%s); stepping down.", setting, str(error).partition("\n")[0])
+            continue
+        if cosine >= MIN_COSINE:
+            return model, str(setting)
+        log.warning("As %s the encoder's cosine to float32 is %.4f; stepping down.", setting, cosine)
+    return reference, "float32, untuned"
