@@ -1,0 +1,58 @@
+"""Turns a class-balanced model's logits into probabilities and decisions."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from wsipipe.results import Calibration, Cohort, Fold
+
+# Standard deviations of the priors that hold a small validation set close to "change nothing".
+_LOG_SCALE_SD = 0.5
+_SHIFT_SD = 0.35  # in units of the logits' own spread
+
+
+def fit_calibration(val_logits: np.ndarray, cohort: Cohort, fold: Fold) -> Calibration:
+    """Fit a temperature and a shift to `val_logits` [len(fold.val), classes], then restore the classes' frequencies."""
+    from scipy.optimize import minimize  # applying a calibration must not pay for this import
+
+    logits = np.asarray(val_logits, dtype=float)
+    logits = logits - logits.mean(1, keepdims=True)
+    classes = logits.shape[1]
+    labels = np.array([int(cohort.bags[index].value) for index in fold.val])
+    weights = 1 / np.bincount(labels)[labels]
+    weights *= weights.sum() / (weights**2).sum()  # to the effective sample size
+    spread = float(np.sqrt(logits.var(0).mean()))
+
+    def unpack(parameters: np.ndarray) -> tuple[float, np.ndarray]:
+        scale = float(np.exp(parameters[0] * _LOG_SCALE_SD))
+        return scale, scale * parameters[1:] * _SHIFT_SD * spread
+
+    def loss(parameters: np.ndarray) -> float:
+        scale, bias = unpack(parameters)
+        log_likelihood = _log_softmax(scale * logits + bias)[np.arange(len(labels)), labels]
+        return float(parameters @ parameters / 2 - weights @ log_likelihood)
+
+    fit = minimize(loss, np.zeros(classes + 1), method="L-BFGS-B", bounds=[(-20, 20)] * (classes + 1))
+    scale, bias = unpack(fit.x)
+    counts = np.bincount([int(cohort.bags[index].value) for index in (*fold.train, *fold.val)], minlength=classes)
+    shares = counts / counts.sum()
+    return Calibration(scale, tuple((bias + np.log(shares)).tolist()), tuple(shares.tolist()))
+
+
+def probabilities(logits: np.ndarray, calibration: Calibration) -> np.ndarray:
+    """[..., classes] -> [..., classes]"""
+    return np.exp(_log_softmax(calibration.scale * np.asarray(logits, dtype=float) + calibration.bias))
+
+
+def decide(probabilities: np.ndarray, class_shares: Sequence[float] | np.ndarray) -> np.ndarray:
+    """The class whose probability most exceeds its share of the training set. This maximises balanced accuracy."""
+    return np.argmax(probabilities / np.asarray(class_shares), axis=-1)
+
+
+def mean_class_shares(calibrations: Sequence[Calibration]) -> tuple[float, ...]:
+    """The shares that go with probabilities averaged over these folds."""
+    return tuple(np.mean([calibration.class_shares for calibration in calibrations], axis=0).tolist())
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)

@@ -1,0 +1,67 @@
+"""Turns a sheet's text into missing values, numbers and yes-or-no answers."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from wsipipe.cohort.sheets import Sheet
+
+# "None" and "unknown" are not here: both are real classes in pathology.
+_MISSING = {"", "na", "n/a", "#n/a", "n.a.", "nan", "null", "<na>", "-", "--", "'--", "–", "—", "?", "."}
+_MISSING |= {"[not available]", "[not applicable]", "#value!", "#ref!", "#div/0!", "#name?"}
+_ANSWERS = {"1": True, "true": True, "yes": True, "y": True, "0": False, "false": False, "no": False, "n": False}
+_VITAL_STATUS = {"dead": True, "deceased": True, "1:deceased": True, "alive": False, "living": False, "0:living": False}
+_NUMBER = r"[+-]?(([1-9]\d{{0,2}}({group}\d{{3}})+|\d+)({point}\d*)?|{point}\d+)([eE][+-]?\d+)?"
+_WITH_POINT = re.compile(_NUMBER.format(group="[,' ]", point=r"\."))
+_WITH_COMMA = re.compile(_NUMBER.format(group="[.' ]", point=","))
+
+
+def is_missing(cell: str) -> bool:
+    return cell.casefold() in _MISSING
+
+
+def text_key(cell: str) -> str:
+    """Equal for spellings of one value: Tumor and TUMOR, 1 and 1.0."""
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", " ".join(cell.split()).casefold())
+
+
+def is_number(cell: str) -> bool:
+    return bool(_WITH_POINT.fullmatch(cell) or _WITH_COMMA.fullmatch(cell))
+
+
+def read_numbers(sheet: Sheet, name: str, rows: Sequence[int]) -> list[float]:
+    """The column as a whole decides whether a comma marks decimals or thousands."""
+    column = [" ".join(cell.replace("−", "-").replace("\u2019", "'").split()) for cell in sheet.column(name)]
+    for row in rows:
+        if not is_number(column[row]):
+            raise sheet.error(row, f"{name} is {column[row]!r}, which is not a number. Write it without units.")
+    needs_comma = next((row for row in rows if not _WITH_POINT.fullmatch(column[row])), None)
+    needs_point = next((row for row in rows if not _WITH_COMMA.fullmatch(column[row])), None)
+    if needs_comma is not None and needs_point is not None:
+        raise sheet.error(
+            needs_comma,
+            f"{name} is {column[needs_comma]!r} here but {column[needs_point]!r} elsewhere. Use one decimal mark.",
+        )
+    if needs_comma is None and needs_point is None:
+        for row in rows:
+            if "," in column[row]:
+                raise sheet.error(
+                    row, f"in {name} {column[row]!r} the comma could mark decimals or thousands. Write it without one."
+                )
+    marks = str.maketrans("", "", ",' ") if needs_comma is None else str.maketrans(",", ".", ".' ")
+    numbers = [float(column[row].translate(marks)) for row in rows]
+    for row, number in zip(rows, numbers, strict=True):
+        if not math.isfinite(number):
+            raise sheet.error(row, f"{name} is {column[row]!r}, which is too large. Correct it.")
+    return numbers
+
+
+def read_events(sheet: Sheet, name: str, rows: Sequence[int], *, marks_censoring: bool) -> list[bool]:
+    """Whether each row's event was observed. Words such as "dead" mean the same in either kind of column."""
+    meanings = {word: answer != marks_censoring for word, answer in _ANSWERS.items()} | _VITAL_STATUS
+    column = sheet.column(name)
+    for row in rows:
+        if text_key(column[row]) not in meanings:
+            one = "censored" if marks_censoring else "the event happened"
+            raise sheet.error(row, f"{name} is {column[row]!r}. Write 1 for '{one}' and 0 otherwise.")
+    return [meanings[text_key(column[row])] for row in rows]

@@ -1,0 +1,123 @@
+"""Curves and the worst errors, for the report."""
+
+import warnings
+
+import numpy as np
+
+from wsipipe.cohort.bootstrap import defined, resample
+from wsipipe.cohort.calibration import decide
+from wsipipe.cohort.metrics import Ranking, confidence_bins, scored_classes
+from wsipipe.cohort.predictions import Predictions, by_patient
+from wsipipe.cohort.survival import concordance
+from wsipipe.results import Cohort, Curve, Details, Mistake, counted
+
+_MISTAKES = 12
+_BAND_RESAMPLES = 200
+_MAX_POINTS = 1000
+_GRID = np.linspace(0, 1, 101)
+
+
+def describe(cohort: Cohort, rows: Predictions) -> Details:
+    describers = {"classification": _classification, "regression": _regression, "survival": _survival}
+    return describers[cohort.target.task](cohort, rows)
+
+
+def _curve(name: str, *series: np.ndarray) -> Curve:
+    kept = np.unique(np.linspace(0, len(series[0]) - 1, _MAX_POINTS).astype(int))
+    return Curve(name, *([float(f"{value:.5g}") for value in values[kept]] for values in series))
+
+
+def _worst(cohort: Cohort, rows: Predictions, sizes: np.ndarray, labels: list[str], calls: list[str]) -> list[Mistake]:
+    worst = [row for row in np.argsort(-sizes, kind="stable")[:_MISTAKES] if sizes[row] > 0]
+    bags = [cohort.bags[rows.bag[row]] for row in worst]
+    return [
+        Mistake(bag.name, bag.case_id, labels[row], calls[row], float(sizes[row]))
+        for row, bag in zip(worst, bags, strict=True)
+    ]
+
+
+def _classification(cohort: Cohort, rows: Predictions) -> Details:
+    classes = cohort.target.classes
+    labels, calls = rows.value.astype(int), decide(rows.scores, rows.class_shares)
+    confusion = np.zeros((len(classes), len(classes)), dtype=int)
+    np.add.at(confusion, (labels, calls), 1)
+    curves = [_class_curves(classes[index], index, rows) for index in scored_classes(rows) if np.ptp(labels)]
+    probability, right, bins = confidence_bins(rows)
+    bins = np.unique(bins, return_inverse=True)[1]
+    counts = np.bincount(bins)
+    observed = np.bincount(bins, right) / counts
+    sizes = (1 - rows.scores[np.arange(len(rows)), labels]) * (labels != calls)
+    name = classes[1] if len(classes) == 2 else "likeliest class"
+    return Details(
+        mistakes=_worst(cohort, rows, sizes, [classes[at] for at in labels], [classes[at] for at in calls]),
+        roc=[roc for roc, _ in curves],
+        precision_recall=[precision for _, precision in curves],
+        reliability=[_curve(name, np.bincount(bins, probability) / counts, observed, *_wilson(observed, counts))],
+        confusion=confusion.tolist(),
+    )
+
+
+def _wilson(share: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    pull = 1.96**2 / count
+    half_width = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    return (share + pull / 2 - half_width) / (1 + pull), (share + pull / 2 + half_width) / (1 + pull)
+
+
+def _class_curves(name: str, index: int, rows: Predictions) -> tuple[Curve, Curve]:
+    ranking = Ranking(rows.scores[:, index])
+
+    def on_grid(weights: np.ndarray) -> dict[str, np.ndarray]:
+        roc, precision = np.full((2, len(weights), len(_GRID)), np.nan)
+        all_hits = ranking.at_or_above(weights * (rows.value == index))
+        for at, (hits, calls) in enumerate(zip(all_hits, ranking.at_or_above(weights), strict=True)):
+            if 0 < hits[-1] < calls[-1]:
+                recall, alarms = hits / hits[-1], calls - hits
+                roc[at] = np.interp(_GRID, alarms / alarms[-1], recall)
+                reached = np.searchsorted(recall, np.maximum(_GRID, 1e-9))
+                precision[at] = hits[reached] / calls[reached]
+        return {"roc": roc, "precision": precision}
+
+    roc, precision = (
+        np.vstack([values[0], np.nanquantile(values, [0.025, 0.975], axis=0)])
+        for values in resample(on_grid, rows.group, _BAND_RESAMPLES).values()
+    )
+    return _curve(name, np.append(0, _GRID), *np.pad(roc, ((0, 0), (1, 0)))), _curve(name, _GRID, *precision)
+
+
+def _regression(cohort: Cohort, rows: Predictions) -> Details:
+    predicted = rows.scores[:, 0]
+    labels, calls = ([f"{value:.5g}" for value in values] for values in (rows.value, predicted))
+    return Details(
+        mistakes=_worst(cohort, rows, np.abs(predicted - rows.value), labels, calls),
+        scatter=[_curve(cohort.target.column, rows.value, predicted)],
+    )
+
+
+def _survival(cohort: Cohort, rows: Predictions) -> Details:
+    from scipy import stats  # slow to import, and only survival needs it
+
+    patients = by_patient(cohort, rows)[0]
+    if not len(patients):
+        return Details()
+    risk = patients.scores[:, 0]
+    concordant, comparable = concordance(patients.value, patients.event, risk)(np.ones((1, len(patients))))
+    sizes = np.zeros(len(patients))
+    sizes[patients.event] = (comparable - concordant)[0] / len(patients)
+    labels, calls = [f"event at {time:g}" for time in patients.value], [f"risk {value:.3g}" for value in risk]
+
+    high = risk > np.median(risk)
+    halves = {name: patients[mask] for name, mask in {"Low risk": ~high, "High risk": high}.items() if mask.any()}
+    samples = [stats.CensoredData.right_censored(half.value, ~half.event) for half in halves.values()]
+    curves = []
+    for (name, half), sample in zip(halves.items(), samples, strict=True):
+        survival = stats.ecdf(sample).sf
+        times, surviving = np.append(0, survival.quantiles), np.append(1, survival.probabilities)
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # no interval at 0% or 100%
+            interval = survival.confidence_interval(method="log-log")
+        band = np.array([np.append(1, bound.probabilities) for bound in (interval.low, interval.high)])
+        band = np.where(np.isnan(band), surviving, band)
+        title = f"{name}: {counted(len(half), 'patient')}, {counted(int(half.event.sum()), 'event')}"
+        curves.append(_curve(title, times, surviving, *band))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        log_rank_p = defined(stats.logrank(*samples).pvalue) if len(samples) == 2 and patients.event.any() else None
+    return Details(_worst(cohort, patients, sizes, labels, calls), kaplan_meier=curves, log_rank_p=log_rank_p)

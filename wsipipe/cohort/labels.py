@@ -1,0 +1,157 @@
+"""Joins a label sheet and the known slides into a cohort."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from wsipipe.cohort.cells import is_missing, text_key
+from wsipipe.cohort.groups import link
+from wsipipe.cohort.ids import id_key, tcga_patient, tcga_site
+from wsipipe.cohort.matching import match_rows
+from wsipipe.cohort.sheets import Sheet, read_sheet
+from wsipipe.cohort.targets import read_target, target_columns
+from wsipipe.errors import WsipipeError
+from wsipipe.results import Bag, Cohort, Exclusion, Target, counted
+
+BLANK_LABEL = "blank label"
+NO_FEATURES = "labelled slide without features"
+TRAINED_ON = "the model was trained on this slide or patient"
+
+
+def load_cohort(
+    path: Path,
+    target: Target,
+    fingerprints: Mapping[str, str],
+    without_features: Mapping[str, str] | None = None,
+    *,
+    pool_patients: bool = False,
+    trained_on: Sequence[Bag] = (),
+) -> Cohort:
+    """Label the slides in `fingerprints` (id -> content). `without_features` gives a reason for each other known id.
+
+    To evaluate a model, pass its own `Cohort.target`, which fixes the classes, and its bags as `trained_on`.
+    The cohort has no bags if the model was trained on them all.
+    """
+    without_features = {name: why for name, why in (without_features or {}).items() if name not in fingerprints}
+    columns = target_columns(target)
+    sheet = read_sheet(path, columns)
+    rows_by_slide, exclusions = match_rows(sheet, {*fingerprints, *without_features})
+    blank = [any(map(is_missing, cells)) for cells in zip(*map(sheet.column, columns), strict=True)]
+    labelled: dict[str, list[int]] = {}
+    for slide_id, rows in rows_by_slide.items():
+        if all(blank[row] for row in rows):
+            exclusions.append(Exclusion(slide_id, BLANK_LABEL, f"row {sheet.row_numbers[rows[0]]}"))
+        elif slide_id in without_features:
+            exclusions.append(Exclusion(slide_id, NO_FEATURES, without_features[slide_id]))
+        else:
+            labelled[slide_id] = [row for row in rows if not blank[row]]
+    if not labelled:
+        raise _nothing_left(path, exclusions)
+
+    target, bags = _slide_bags(sheet, target, labelled, fingerprints)
+    notes = _notes(sheet, bags)
+    groups = link([_identities(bag) for bag in (*bags, *trained_on)])
+    seen = set(groups[len(bags) :])
+    bags = [replace(bag, group=group) for bag, group in zip(bags, groups, strict=False)]
+    exclusions += [Exclusion(bag.name, TRAINED_ON) for bag in bags if bag.group in seen]
+    bags = [bag for bag in bags if bag.group not in seen]
+    pooled = _pool(path, bags) if pool_patients else bags
+    return Cohort(path.name, target, tuple(pooled), tuple(exclusions), tuple(notes), pool_patients)
+
+
+def _nothing_left(path: Path, exclusions: list[Exclusion]) -> WsipipeError:
+    example = {exclusion.reason: exclusion.name for exclusion in reversed(exclusions)}
+    counts = Counter(exclusion.reason for exclusion in exclusions)
+    found = "; ".join(f"{reason}: {count}, such as {example[reason]!r}" for reason, count in counts.items())
+    return WsipipeError(
+        f"{path}: no slide has both a label and features ({found}). Check that the ids are the slides' file names."
+    )
+
+
+def _slide_bags(
+    sheet: Sheet, target: Target, rows_by_slide: dict[str, list[int]], fingerprints: Mapping[str, str]
+) -> tuple[Target, list[Bag]]:
+    used = sorted({row for rows in rows_by_slide.values() for row in rows})
+    target, outcomes = read_target(sheet, target, used)
+    outcome_by_row = dict(zip(used, outcomes, strict=True))
+    cases, sites, splits = (_one_spelling(sheet.column(name)) for name in ("case_id", "site", "split"))
+
+    def bag_from(slide_id: str, row: int) -> Bag:
+        case_id = cases[row] or tcga_patient(slide_id)
+        value, event = outcome_by_row[row]
+        return Bag(
+            name=slide_id,
+            slide_ids=(slide_id,),
+            fingerprints=(fingerprints[slide_id],),
+            case_id=case_id or slide_id,
+            value=float(value),
+            event=event,
+            site=sites[row] or tcga_site(slide_id) or tcga_site(case_id or ""),
+            split=splits[row],
+            case_is_assumed=case_id is None,
+        )
+
+    bags = []
+    for slide_id, (first, *others) in rows_by_slide.items():
+        bags.append(bag_from(slide_id, first))
+        for row in others:
+            if bag_from(slide_id, row) != bags[-1]:
+                raise sheet.error(
+                    row,
+                    f"{slide_id} is listed twice with different values: [{', '.join(sheet.rows[row])}] here and "
+                    f"[{', '.join(sheet.rows[first])}] in row {sheet.row_numbers[first]}. Keep one.",
+                )
+    return target, bags
+
+
+def _one_spelling(cells: list[str]) -> list[str | None]:
+    spellings = {text_key(cell): cell for cell in sorted(cells, reverse=True)}
+    return [None if is_missing(cell) else spellings[text_key(cell)] for cell in cells]
+
+
+def _identities(bag: Bag) -> list[tuple[str, str]]:
+    keys = [("content", fingerprint) for fingerprint in bag.fingerprints if fingerprint]
+    keys += [("patient", id_key(patient)) for patient in map(tcga_patient, bag.slide_ids) if patient]
+    # A slide's id stands in for an unknown patient, and says nothing about a namesake in another cohort.
+    return keys if bag.case_is_assumed else [*keys, ("patient", id_key(bag.case_id))]
+
+
+def _notes(sheet: Sheet, bags: list[Bag]) -> list[str]:
+    notes = []
+    if unknown := sum(bag.case_is_assumed for bag in bags):
+        cause = f"{counted(unknown, 'slide')} without a case_id" if sheet.has("case_id") else "no case_id column"
+        notes.append(
+            f"The sheet has {cause}, so each such slide counts as its own patient. "
+            "If a patient has several slides, give their case_id, or the results will look better than they are."
+        )
+    copies = defaultdict(list)
+    for bag in bags:
+        copies[bag.fingerprints[0]].append(bag)
+    for fingerprint, same in copies.items():
+        if fingerprint and len(same) > 1:
+            conflict = " with different labels" if len({(bag.value, bag.event) for bag in same}) > 1 else ""
+            names = " and ".join(bag.name for bag in same)
+            notes.append(f"{names} are copies of one slide{conflict}. They stay on the same side of every split.")
+    return notes
+
+
+def _pool(path: Path, bags: list[Bag]) -> list[Bag]:
+    by_case = defaultdict(list)
+    for bag in bags:
+        by_case[bag.case_id].append(bag)
+    pooled = []
+    for case_id, slides in by_case.items():
+        first = slides[0]
+        for other in slides:
+            if (other.value, other.event, other.split) != (first.value, first.event, first.split):
+                raise WsipipeError(
+                    f"{path}: slides {first.name} and {other.name} of patient {case_id} differ in "
+                    f"{'label' if other.split == first.split else 'split'}, so they cannot be pooled. "
+                    "Make them agree, or leave out --pool-patients."
+                )
+        slide_ids = tuple(slide.name for slide in slides)
+        contents = tuple(slide.fingerprints[0] for slide in slides)
+        pooled.append(replace(first, name=case_id, slide_ids=slide_ids, fingerprints=contents))
+    return pooled

@@ -1,0 +1,56 @@
+"""Pairs a sheet's rows with slides, and accounts for those left over on either side."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from wsipipe.cohort.ids import SlideFinder, id_key, patients_in_name
+from wsipipe.cohort.sheets import Sheet
+from wsipipe.results import Exclusion
+
+NO_SLIDE = "row with no slide"
+NO_ROW = "slide with no row"
+
+
+def match_rows(sheet: Sheet, slide_ids: Collection[str]) -> tuple[dict[str, list[int]], list[Exclusion]]:
+    """The rows that speak of each slide, in order of slide id."""
+    by_slide = sheet.has("slide_id")
+    rows_by_slide, hints = (_by_slide if by_slide else _by_patient)(sheet, slide_ids)
+    used = {row for rows in rows_by_slide.values() for row in rows}
+    exclusions = [
+        Exclusion(cell or "(blank id)", NO_SLIDE, f"row {sheet.row_numbers[row]}{hints.get(row, '')}")
+        for row, cell in enumerate(sheet.column("slide_id" if by_slide else "case_id"))
+        if row not in used
+    ]
+    exclusions += [Exclusion(slide_id, NO_ROW) for slide_id in sorted(slide_ids) if slide_id not in rows_by_slide]
+    return dict(sorted(rows_by_slide.items())), exclusions
+
+
+def _by_slide(sheet: Sheet, slide_ids: Collection[str]) -> tuple[dict[str, list[int]], dict[int, str]]:
+    finder = SlideFinder(slide_ids)
+    rows_by_slide = defaultdict(list)
+    hints = {}
+    for row, cell in enumerate(sheet.column("slide_id")):
+        if slide_id := finder.find(cell):
+            rows_by_slide[slide_id].append(row)
+        elif lookalike := finder.lookalike(cell):
+            hints[row] = f"; did you mean {lookalike}?"
+    return rows_by_slide, hints
+
+
+def _by_patient(sheet: Sheet, slide_ids: Collection[str]) -> tuple[dict[str, list[int]], dict[int, str]]:
+    cases = sheet.column("case_id")
+    rows_by_case = defaultdict(list)
+    for row, case_id in enumerate(cases):
+        rows_by_case[id_key(case_id)].append(row)
+    rows_by_slide = {}
+    for slide_id in slide_ids:
+        matches = [rows_by_case[key] for key in patients_in_name(slide_id, rows_by_case)]
+        if len(matches) > 1:
+            raise sheet.error(
+                matches[1][0],
+                f"slide {slide_id} could belong to patient {cases[matches[0][0]]} or {cases[matches[1][0]]}. "
+                "Add a slide_id column.",
+            )
+        if matches:
+            rows_by_slide[slide_id] = matches[0]
+    return rows_by_slide, {}

@@ -1,0 +1,168 @@
+"""Reads a CSV, TSV or Excel sheet as people save it, into named columns of text."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import charset_normalizer
+from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+
+from wsipipe.errors import WsipipeError
+
+MAX_FILE_MB = 64
+MAX_ROWS = 200_000
+MAX_ROWS_ABOVE_HEADER = 50
+
+_WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_SEPARATORS = ",;\t|"
+# In order of preference, as `_column_key` spells them.
+_OTHER_NAMES = {
+    "slide_id": ("slide", "slidename", "filename", "file", "imageid", "image", "wsi"),
+    "case_id": ("patientid", "patient", "case", "subjectid", "subject", "participantid", "pid", "casesubmitterid"),
+    "site": ("siteid", "center", "centre", "hospital", "institution"),
+}
+_INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff\x1a]")
+
+
+@dataclass(frozen=True)
+class Sheet:
+    path: Path
+    header: list[str]
+    rows: list[list[str]]
+    row_numbers: list[int]  # as a spreadsheet shows them
+
+    def has(self, name: str) -> bool:
+        return bool(_positions(self.header, name))
+
+    def column(self, name: str) -> list[str]:
+        """The cells under a heading; all blank when there is no such heading."""
+        columns = [[row[at] if at < len(row) else "" for row in self.rows] for at in _positions(self.header, name)]
+        if any(column != columns[0] for column in columns[1:]):
+            raise WsipipeError(f"{self.path}: {len(columns)} different columns are named {name!r}. Keep one.")
+        return columns[0] if columns else [""] * len(self.rows)
+
+    def error(self, index: int, message: str) -> WsipipeError:
+        return WsipipeError(f"{self.path}, row {self.row_numbers[index]}: {message}")
+
+
+def read_sheet(path: Path, columns: Sequence[str], ids: Sequence[str] = ("slide_id", "case_id")) -> Sheet:
+    """The table whose header has all of `columns` and at least one of `ids`."""
+    content = _read_bytes(path)
+    is_workbook = content.startswith(_WORKBOOK_SIGNATURES)
+    try:
+        tables = _worksheets(content) if is_workbook else _text_tables(path, content)
+        tops = [[_clean(row) for row in islice(table, MAX_ROWS_ABOVE_HEADER + 1)] for table in tables]
+        found = [
+            (top, table, at)
+            for top, table in zip(tops, tables, strict=True)
+            if (at := _header_index(top, columns, ids)) is not None
+        ]
+        if not found:
+            raise _header_error(path, tops, columns, ids)
+        if is_workbook and len(found) > 1:
+            raise WsipipeError(f"{path}: {len(found)} worksheets have these columns. Keep one, or save it as CSV.")
+        top, table, at = found[0]
+        return _sheet(path, top[at], [*top[at + 1 :], *map(_clean, islice(table, MAX_ROWS + 1))], at + 2)
+    except CalamineError as error:
+        raise WsipipeError(f"{path}: cannot open the workbook ({error}). Save it again as xlsx or CSV.") from error
+    except csv.Error as error:
+        raise WsipipeError(f"{path}: not a valid table ({error}). Look for a quote that is never closed.") from error
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_MB * 2**20 + 1)
+    except OSError as error:
+        raise WsipipeError(f"{path}: cannot read the sheet ({error.strerror}). Check the path.") from error
+    if len(content) > MAX_FILE_MB * 2**20:
+        raise WsipipeError(f"{path}: larger than the limit of {MAX_FILE_MB} MB. Remove the columns that are not used.")
+    return content
+
+
+def _worksheets(content: bytes) -> list[Iterator[Sequence[object]]]:
+    workbook = CalamineWorkbook.from_filelike(io.BytesIO(content))
+    names = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
+    return [iter(workbook.get_sheet_by_name(name).to_python(skip_empty_area=False)) for name in names]
+
+
+def _text_tables(path: Path, content: bytes) -> list[Iterator[Sequence[object]]]:
+    """The text cut at each possible separator. The header decides which is right."""
+    text = charset_normalizer.from_bytes(content).best()
+    if text is None:
+        raise WsipipeError(f"{path}: neither text nor an Excel workbook. Save the sheet as CSV or xlsx.")
+    return [
+        csv.reader(io.StringIO(str(text), newline=None), delimiter=separator, skipinitialspace=True)
+        for separator in _SEPARATORS
+    ]
+
+
+def _clean(row: Iterable[object]) -> list[str]:
+    # Excel stores the id 7 as the number 7.0.
+    cells = (str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell) for cell in row)
+    return [unicodedata.normalize("NFC", _INVISIBLE.sub("", cell)).strip() for cell in cells]
+
+
+def _column_key(name: str) -> str:
+    return re.sub(r"[\s_.#:*-]", "", name.casefold())
+
+
+def _positions(header: list[str], name: str) -> list[int]:
+    keys = [_column_key(cell) for cell in header]
+    wanted = next((key for key in (_column_key(name), *_OTHER_NAMES.get(name, ())) if key in keys), None)
+    return [at for at, key in enumerate(keys) if key == wanted]
+
+
+def _header_index(top: list[list[str]], columns: Sequence[str], ids: Sequence[str]) -> int | None:
+    for at, row in enumerate(top):
+        if any(_positions(row, name) for name in ids) and all(_positions(row, name) for name in columns):
+            return at
+    return None
+
+
+def _header_error(path: Path, tops: list[list[list[str]]], columns: Sequence[str], ids: Sequence[str]) -> WsipipeError:
+    rows = [(at, row) for top in tops for at, row in enumerate(top, 1) if any(row)]
+    if not rows:
+        return WsipipeError(f"{path}: the sheet is empty. It needs the columns {', '.join([ids[0], *columns])}.")
+
+    def likeness_to_header(numbered: tuple[int, list[str]]) -> tuple[bool, int]:
+        return any(_positions(numbered[1], name) for name in (*ids, *columns)), sum(map(bool, numbered[1]))
+
+    at, row = max(rows, key=likeness_to_header)
+    shown = ", ".join(filter(None, row))[:600]
+    if not likeness_to_header((at, row))[0]:
+        return WsipipeError(
+            f"{path}: no header row was found. Row {at} reads: {shown}. "
+            f"Add a first row that names the columns, including {', '.join([ids[0], *columns])}."
+        )
+    missing = next((name for name in columns if not _positions(row, name)), ids[0])
+    return WsipipeError(
+        f"{path}, row {at}: no column is named {missing!r}. The columns are: {shown}. Rename one"
+        + (
+            ", or name the right one with --target (for survival: --time)."
+            if "case_id" in ids and missing in columns
+            else "."
+        )
+    )
+
+
+def _sheet(path: Path, header: list[str], body: list[list[str]], first_row_number: int) -> Sheet:
+    if len(body) > MAX_ROWS:
+        raise WsipipeError(f"{path}: more than the limit of {MAX_ROWS:,} rows. Keep only the rows of this study.")
+    kept = [(number, row) for number, row in enumerate(body, first_row_number) if any(row) and row != header]
+    if not kept:
+        raise WsipipeError(f"{path}: there are no rows under the header. Add one row for each slide.")
+    sheet = Sheet(path, header, [row for _, row in kept], [number for number, _ in kept])
+    for index, row in enumerate(sheet.rows):
+        if any(row[len(header) :]):
+            raise sheet.error(
+                index,
+                f"{len(row)} cells under {len(header)} headings: {' | '.join(row)[:300]}. "
+                "Name every column, and put quotes around a value that contains the separator.",
+            )
+    return sheet

@@ -1,0 +1,23 @@
+"""Reads the sheet that gives single slides their resolution."""
+
+from pathlib import Path
+
+from wsipipe.cohort.cells import is_missing, read_numbers
+from wsipipe.cohort.ids import bare_id
+from wsipipe.cohort.sheets import read_sheet
+
+
+def read_slide_mpp(path: Path) -> dict[str, float]:
+    """Microns per pixel by slide id. A row with a blank value overrides nothing."""
+    sheet = read_sheet(path, ["mpp"], ids=["slide_id"])
+    slide_ids = [bare_id(cell) for cell in sheet.column("slide_id")]
+    rows = [row for row, cell in enumerate(sheet.column("mpp")) if not is_missing(cell)]
+    mpp_by_slide: dict[str, float] = {}
+    for row, mpp in zip(rows, read_numbers(sheet, "mpp", rows), strict=True):
+        if not slide_ids[row]:
+            raise sheet.error(row, "slide_id is blank. Fill it in or delete the row.")
+        if mpp <= 0:
+            raise sheet.error(row, f"mpp is {mpp:g}. Give the microns per pixel, such as 0.25.")
+        if (earlier := mpp_by_slide.setdefault(slide_ids[row], mpp)) != mpp:
+            raise sheet.error(row, f"{slide_ids[row]} has mpp {mpp:g} here and {earlier:g} above. Keep one row.")
+    return mpp_by_slide

@@ -1,0 +1,41 @@
+"""A few plain lines for the terminal."""
+
+from collections import Counter, defaultdict
+
+from wsipipe.results import METRIC_TITLES, Cohort, Evaluation, counted, format_number, format_p_value
+
+_NAMES_SHOWN = 5
+
+
+def cohort_lines(cohort: Cohort) -> list[str]:
+    """Who is in, who is out and why."""
+    target, bags = cohort.target, cohort.bags
+    slides, patients = sum(len(bag.slide_ids) for bag in bags), len({bag.case_id for bag in bags})
+    line = f"{counted(slides, 'slide')} of {counted(patients, 'patient')}"
+    if target.classes:
+        counts = Counter(target.classes[int(bag.value)] for bag in bags for _ in bag.slide_ids)
+        line += ": " + ", ".join(f"{name} {counts[name]:,}" for name in target.classes)
+        line += f" (positive class: {target.classes[1]})" if len(target.classes) == 2 else ""
+    elif target.task == "survival":
+        line += f", {len({bag.case_id for bag in bags if bag.event}):,} with an event"
+    names_by_reason = defaultdict(list)
+    for left in cohort.exclusions:
+        names_by_reason[left.reason].append(f"{left.name} ({left.detail})" if left.detail else left.name)
+    lines = [line]
+    for reason, names in names_by_reason.items():
+        more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+        lines.append(f"Left out {len(names):,}, {reason}: {', '.join(names[:_NAMES_SHOWN])}{more}")
+    return [*lines, *cohort.notes]
+
+
+def summary_lines(evaluation: Evaluation) -> list[str]:
+    lines = []
+    for unit, level in evaluation.levels.items():
+        if unit == "patient" and level == evaluation.by_slide:
+            continue
+        (main, value), *others = list(level.metrics.items())[:4]
+        rest = "".join(f", {METRIC_TITLES[name]} {format_number(other.value)}" for name, other in others)
+        lines.append(f"Held out, {counted(level.count, unit)}: {METRIC_TITLES[main]} {value}{rest}")
+    if evaluation.details.kaplan_meier:
+        lines.append(f"High against low risk: log-rank {format_p_value(evaluation.details.log_rank_p)}")
+    return lines

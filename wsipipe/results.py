@@ -1,0 +1,214 @@
+"""Cohorts, folds and their statistics as plain values: `cohort` makes them, `views` draws them, JSON stores them."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Task = Literal["classification", "regression", "survival"]
+
+METRIC_TITLES = {
+    "auc": "AUC",
+    "average_precision": "Average precision",
+    "accuracy": "Accuracy",
+    "balanced_accuracy": "Balanced accuracy",
+    "f1": "F1",
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "brier": "Brier score",
+    "ece": "Calibration error",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "r2": "R²",
+    "pearson": "Pearson r",
+    "spearman": "Spearman rho",
+    "c_index": "C-index",
+}
+MAIN_METRIC: dict[Task, str] = {"classification": "auc", "regression": "r2", "survival": "c_index"}
+
+
+def format_number(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:z.3f}"
+
+
+def format_p_value(value: float | None) -> str:
+    return "p undefined" if value is None else "p < 0.001" if value < 0.001 else f"p = {value:.3f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+class Target(Struct, frozen=True):
+    """What to predict. For survival, `column` holds the time, and one of `event` and `censored` names a column."""
+
+    task: Task = "classification"
+    column: str = "label"
+    event: str | None = None
+    censored: str | None = None
+    positive: str | None = None
+    classes: tuple[str, ...] = ()  # filled in from the sheet when empty; of two classes, the second is positive
+
+
+class Bag(Struct, frozen=True):
+    """One labelled example: a slide, or all the slides of a patient when they are pooled."""
+
+    name: str
+    slide_ids: tuple[str, ...]
+    fingerprints: tuple[str, ...]
+    case_id: str
+    value: float  # class index, regression value or survival time
+    event: bool = False
+    site: str | None = None
+    split: str | None = None
+    case_is_assumed: bool = False  # no patient was given, so `case_id` is the slide's id
+    group: int = 0  # shared by the bags of one patient, and by copies of one slide
+
+
+class Exclusion(Struct, frozen=True):
+    name: str
+    reason: str
+    detail: str = ""
+
+
+class Cohort(Struct, frozen=True):
+    sheet: str
+    target: Target
+    bags: tuple[Bag, ...]
+    exclusions: tuple[Exclusion, ...] = ()
+    notes: tuple[str, ...] = ()
+    pooled: bool = False
+
+
+class Fold(Struct, frozen=True):
+    """Indices into `Cohort.bags`. Repeats and folds count from 0."""
+
+    repeat: int
+    fold: int
+    train: list[int]
+    val: list[int]
+    test: list[int]
+
+
+class Plan(Struct, frozen=True):
+    folds: tuple[Fold, ...]
+    grouped_by: Literal["patient", "site", "split"]
+    description: str
+
+
+class Calibration(Struct, frozen=True):
+    """Probabilities are softmax(scale * logits + bias). The class predicted is the one most above its share."""
+
+    scale: float
+    bias: tuple[float, ...]
+    class_shares: tuple[float, ...]
+
+
+class HeldOut(Struct, frozen=True):
+    """What one model says of bags that it never saw: per bag, the class probabilities, or one value or risk."""
+
+    bag_names: list[str]
+    scores: list[list[float]]
+    class_shares: tuple[float, ...] = ()
+    repeat: int = 0
+    fold: int = 0
+
+
+class Estimate(Struct, frozen=True):
+    """A value and its 95% interval. None is undefined."""
+
+    value: float | None
+    low: float | None = None
+    high: float | None = None
+
+    def __str__(self) -> str:
+        interval = f" (95% CI {format_number(self.low)} to {format_number(self.high)})"
+        return format_number(self.value) + ("" if self.low is None else interval)
+
+
+class Level(Struct, frozen=True):
+    """Metrics of the pooled held-out predictions, averaged over repeats."""
+
+    count: int
+    metrics: dict[str, Estimate]
+
+
+class Part(Struct, frozen=True):
+    """Metrics of one fold, or of one whole repeat, whose `fold` is None."""
+
+    repeat: int
+    fold: int | None
+    count: int
+    metrics: dict[str, float | None]
+
+
+class Curve(Struct, frozen=True):
+    name: str
+    x: list[float]
+    y: list[float]
+    low: list[float] = []
+    high: list[float] = []
+
+
+class Mistake(Struct, frozen=True):
+    name: str
+    case_id: str
+    label: str
+    prediction: str
+    size: float  # 1 - probability of the label, absolute error, or share of patients who lived longer at higher risk
+
+
+class Details(Struct, frozen=True):
+    """What the charts show, from the first repeat. Each task fills its own fields."""
+
+    mistakes: list[Mistake] = []
+    roc: list[Curve] = []
+    precision_recall: list[Curve] = []
+    reliability: list[Curve] = []
+    confusion: list[list[int]] = []  # [label][prediction]
+    scatter: list[Curve] = []
+    kaplan_meier: list[Curve] = []
+    log_rank_p: float | None = None
+
+
+class Evaluation(Struct, frozen=True):
+    target: Target
+    by_slide: Level | None  # None when slides are pooled
+    by_patient: Level | None  # None when no patient's slides agree in label
+    mixed_patients: int  # left out of `by_patient` because their slides differ in label
+    by_fold: list[Part]
+    by_repeat: list[Part]
+    resamples: int
+    details: Details
+
+    @property
+    def levels(self) -> dict[str, Level]:
+        named = {"slide": self.by_slide, "patient": self.by_patient}
+        return {unit: level for unit, level in named.items() if level}
+
+
+class Comparison(Struct, frozen=True):
+    """This model's main metric minus that of `other`, on the same folds."""
+
+    other: str
+    metric: str
+    value: float | None
+    other_value: float | None
+    difference: Estimate
+    p_value: float | None
+
+
+class SiteRow(Struct, frozen=True):
+    site: str
+    patients: int
+    labels: list[float]  # one for each of `SiteAudit.label_titles`
+    metrics: dict[str, float | None]
+
+
+class SiteAudit(Struct, frozen=True):
+    sentence: str
+    confounded: bool
+    label_titles: list[str]
+    sites: list[SiteRow]
+    label_from_site: float | None  # the task's main metric
+    site_from_features: float | None  # balanced accuracy among `sites_compared` sites
+    sites_compared: int
