@@ -113,9 +113,9 @@ def _verdict(cohort: Cohort, sites: list[SiteRow], from_site: float | None) -> t
     metric = MAIN_METRIC[cohort.target.task]
     alone = f"site alone predicts {cohort.target.column} with {METRIC_TITLES[metric]} {format_number(from_site)}"
     danger = "so a model can score well by recognising the site"
-    if cohort.target.classes and len({bag.value for bag in cohort.bags if bag.site}) > 1:
-        if all(np.count_nonzero(site.labels) == 1 for site in sites):
-            return f"Each of the {len(sites)} sites has only one class: {alone}, {danger}.", True
+    several_classes = cohort.target.classes and len({bag.value for bag in cohort.bags if bag.site}) > 1
+    if several_classes and all(np.count_nonzero(site.labels) == 1 for site in sites):
+        return f"Each of the {len(sites)} sites has only one class: {alone}, {danger}.", True
     if from_site is not None and from_site >= _CONFOUNDED_FROM[metric]:
         return f"The {len(sites)} sites differ in their labels: {alone}, {danger}.", True
     return f"Across {len(sites)} sites, {alone}.", False

@@ -1,0 +1,39 @@
+"""The sentences of the methods paragraph that describe the cohort, the splits and the statistics."""
+
+from wsipipe.results import Cohort, Evaluation, Plan, counted
+
+
+def statistics_sentences(cohort: Cohort, evaluation: Evaluation, plan: Plan | None, compared: bool) -> list[str]:
+    target = cohort.target
+    slides, patients = sum(len(bag.slide_ids) for bag in cohort.bags), len({bag.case_id for bag in cohort.bags})
+    sentences = [f"The cohort held {counted(slides, 'slide')} from {counted(patients, 'patient')}."]
+    if cohort.pooled:
+        sentences.append("Each patient's slides were pooled into one bag.")
+    if plan:
+        sentences += [
+            f"Performance was estimated with {plan.description}.",
+            "Checkpoints were chosen on a validation set of other patients, and the test slides chose nothing.",
+        ]
+    else:
+        sentences.append("The model was applied unchanged, leaving out the slides and patients that it was trained on.")
+    if target.task == "classification":
+        sentences += [
+            "Probabilities were calibrated on each fold's validation set with a regularised temperature and bias.",
+            "The predicted class was the one whose probability most exceeded its share of the training set.",
+            f"The positive class was {target.classes[1]}."
+            if len(target.classes) == 2
+            else "AUC, F1, sensitivity and specificity are means over the classes, each against the rest.",
+        ]
+    if target.task == "survival":
+        sentences.append(
+            "Discrimination was measured by Harrell's C-index, and patients above and below the median risk "
+            "were compared with a log-rank test."
+        )
+    averaged = " and averaged over repeats" if len(evaluation.by_repeat) > 1 else ""
+    sentences.append(
+        f"Metrics were computed on the pooled held-out predictions{averaged}, with 95% percentile intervals "
+        f"from {evaluation.resamples:,} bootstrap resamples of patients."
+    )
+    if compared:
+        sentences.append("Models were compared with a two-sided paired bootstrap test on the same resamples.")
+    return sentences
