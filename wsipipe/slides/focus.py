@@ -3,7 +3,8 @@
 import cv2
 import numpy as np
 
-MIN_SHARPNESS = 0.3
+# At 0.5 um per pixel, focused tissue scores about 4 to 10, and 2.4 after a Gaussian blur of 1 um.
+MIN_SHARPNESS = 3.0
 
 _REFERENCE_MPP = 0.5
 _FINE_UM, _COARSE_UM = 0.4, 1.5
@@ -15,7 +16,7 @@ def sharpness(patches: np.ndarray, mpp: float) -> np.ndarray:
 
 
 def _detail_ratio(patch: np.ndarray, mpp: float) -> float:
-    grey = cv2.cvtColor(patch, cv2.COLOR_RGB2GRAY).astype(np.float32)
+    grey: np.ndarray = cv2.cvtColor(patch, cv2.COLOR_RGB2GRAY).astype(np.float32)
     if mpp < _REFERENCE_MPP:
         side_px = max(1, round(len(grey) * mpp / _REFERENCE_MPP))
         grey, mpp = cv2.resize(grey, (side_px, side_px), interpolation=cv2.INTER_AREA), _REFERENCE_MPP
@@ -23,4 +24,4 @@ def _detail_ratio(patch: np.ndarray, mpp: float) -> float:
         cv2.norm(cv2.Laplacian(cv2.GaussianBlur(grey, (0, 0), sigma_um / mpp), cv2.CV_32F))
         for sigma_um in (_FINE_UM, _COARSE_UM)
     )
-    return fine / max(coarse, 1.0) / 10
+    return fine / max(coarse, 1.0)

@@ -27,12 +27,12 @@ def _blue_or_green(red: np.ndarray, green: np.ndarray, blue: np.ndarray, smooth:
     # These pens absorb red most. Haematoxylin and eosin absorb green most, and DAB blue.
     cyan, blueness = cv2.subtract(green, red), cv2.subtract(blue, red)
     sure_blue = (blueness > 85) & (cv2.subtract(red, green) < 10) & ((cyan > 40) | (red < 60))
-    sure_green = (cyan > 25) & (cv2.subtract(blue, green) < 8)
+    sure_green = ((cyan > 25) | ((cyan > 12) & (red < 60))) & (cv2.subtract(blue, green) < 8)
     cores = _cores(sure_blue | sure_green, smooth, mpp)
     if not cores.any():
         return cores
-    # Pale blue is also the counterstain of IHC, so it counts only close to a stroke.
-    smear = (cyan > 8) & morph(cores, cv2.MORPH_DILATE, 2 * _SMEAR_UM, mpp, square=True).view(bool)
+    # Pale blue is also the counterstain of IHC, so it counts only where smooth and close to a stroke.
+    smear = (cyan > 8) & smooth & _near(cores, mpp)
     over_tissue = (red < 120) & ((cyan > 2) | (blueness > 70)) & _darker_than_around(red, mpp)
     return _follow(cores, sure_blue | sure_green | smear | over_tissue)
 
@@ -41,12 +41,15 @@ def _black(red: np.ndarray, green: np.ndarray, blue: np.ndarray, smooth: np.ndar
     brightest = cv2.max(cv2.max(red, green), blue)
     chroma = spread(red, green, blue)
     not_dab = (cv2.subtract(red, blue) <= 18) | (cv2.subtract(blue, green) >= 4)
-    sure = (((brightest < 60) & (chroma < 32)) | ((brightest < 130) & (chroma < 16))) & not_dab
-    cores = _cores(sure, smooth, mpp)
+    sure = (
+        ((brightest < 60) & (chroma < 32)) | ((brightest < 80) & (chroma < 26)) | ((brightest < 130) & (chroma < 16))
+    ) & not_dab
+    cores = _cores(sure, smooth | (brightest < 45), mpp)
     if not cores.any():
         return cores
     over_tissue = (brightest < 140) & (chroma < 55) & not_dab & _darker_than_around(brightest, mpp)
-    return _follow(cores, sure | over_tissue | ((brightest < 190) & (chroma < 16)))
+    grey = (chroma < 16) & (chroma < (255 - brightest) // 2)
+    return _follow(cores, sure | over_tissue | (grey & ((brightest < 190) | (brightest < 245) & _near(cores, mpp))))
 
 
 def _red(
@@ -62,7 +65,7 @@ def _red(
     def pixels(where: np.ndarray) -> np.ndarray:
         return np.bincount(labels[where.view(bool)], minlength=count)
 
-    rim = lines - cv2.erode(lines, None)
+    rim = lines - morph(lines, cv2.MORPH_ERODE, 3 * mpp, mpp, square=True)
     beside_glass = morph((green > 240).view(np.uint8), cv2.MORPH_DILATE, 6 * mpp + _HALO_UM, mpp, square=True)
     area, length = pixels(lines), pixels(rim) / 2
     slender = (length**2 > 6 * area) & (length * mpp > 2000)
@@ -91,8 +94,12 @@ def _darker_than_around(channel: np.ndarray, mpp: float) -> np.ndarray:
     return channel < cv2.convertScaleAbs(around, alpha=0.7)
 
 
+def _near(cores: np.ndarray, mpp: float) -> np.ndarray:
+    return morph(cores, cv2.MORPH_DILATE, 2 * _SMEAR_UM, mpp, square=True).view(bool)
+
+
 def _follow(cores: np.ndarray, faint: np.ndarray) -> np.ndarray:
-    return keep_parts(cores | faint, cores, min_share=0.01)
+    return keep_parts(cores | faint, cores, min_share=0.005)
 
 
 def spread(red: np.ndarray, green: np.ndarray, blue: np.ndarray) -> np.ndarray:
@@ -102,7 +109,7 @@ def spread(red: np.ndarray, green: np.ndarray, blue: np.ndarray) -> np.ndarray:
 
 def morph(image: np.ndarray, operation: int, width_um: float, mpp: float, *, square: bool = False) -> np.ndarray:
     """Apply a morphological operation with a disc, or with a square, which is much quicker when wide."""
-    side_px = int(width_um / mpp) | 1
+    side_px = int(width_um / mpp + 0.01) | 1
     shape = cv2.MORPH_RECT if square else cv2.MORPH_ELLIPSE
     return cv2.morphologyEx(image, operation, cv2.getStructuringElement(shape, (side_px, side_px)))
 

@@ -25,7 +25,9 @@ _EXCLUDED = re.compile(
     r"|background|glass)s?(?![a-z])",
     re.IGNORECASE,
 )
-_BENIGN = re.compile(r"(?<![a-z])(normal|benign|healthy|negative|stroma|no[nt]?[ _-]?(tumo|cancer|malig|neopl))", re.I)
+_BENIGN = re.compile(
+    r"(?<![a-z])(normal|benign|healthy|negative|stroma|no[nt]?[ _-]?(tumo|cancer|malig|neopl))", re.IGNORECASE
+)
 _TUMOUR = re.compile(r"tumou?r|metasta|malignan|cancer|carcinoma|^_[01]$", re.IGNORECASE)
 
 

@@ -14,6 +14,7 @@ VERSION = 2
 _WORKING_PIXELS = 1_000_000
 _FINEST_MPP = 6
 _SAMPLE_PIXELS = 60_000
+_NEIGHBOURS = np.ones((3, 3), np.uint8)
 _BLACK = 16
 _USUAL_GLASS = 240.0
 _FAT_CELL_UM = 130
@@ -58,9 +59,10 @@ def find_tissue(
     balanced = cv2.add(balanced, (255, 255, 255, 0), dst=balanced, mask=(~valid).view(np.uint8))
 
     ink, maybe_red = find_ink(balanced, mpp)
+    stained, mesh = _signs_of_tissue(balanced, grain, glass, mpp)
     if keep_ink:
-        ink = np.zeros_like(ink)
-    mask = _solid_tissue(*_signs_of_tissue(balanced, grain, glass, mpp), allowed=(1 - ink) & valid, mpp=mpp)
+        stained, ink = stained | ink, np.zeros_like(ink)
+    mask = _solid_tissue(stained, mesh, allowed=(1 - ink) & valid, mpp=mpp)
 
     doubts = _doubts(mask, ink, maybe_red, glass, mpp)
     mask, ink = (_enlarge(part, step)[:height, :width] & scanned for part in (mask, ink))
@@ -87,7 +89,7 @@ def _refuse_fluorescence(colours: np.ndarray) -> None:
     red, green, blue = colours.T
     brightest, darkest = np.maximum(np.maximum(red, green), blue), np.minimum(np.minimum(red, green), blue)
     mostly_dark = (brightest < 45).sum() > 0.3 * len(colours)
-    if mostly_dark and (darkest > 100).sum() <= 0.1 * (brightest > _BLACK).sum():
+    if mostly_dark and (darkest > 130).sum() <= 0.1 * (brightest > _BLACK).sum():
         raise SlideError(
             "the image is dark, like a fluorescence scan on a black background. "
             "Only brightfield slides are supported: leave this one out."
@@ -96,10 +98,10 @@ def _refuse_fluorescence(colours: np.ndarray) -> None:
 
 def _black_border(image: np.ndarray, valid: np.ndarray, mpp: float) -> np.ndarray:
     """Find what the scanner skipped and stored as black: pure black that reaches the edge of the scan."""
-    black = cv2.inRange(image, (0, 0, 0), (_BLACK // 2,) * 3) & 1
+    black = cv2.inRange(image, (0, 0, 0), (_BLACK // 2,) * 3) // 255
     if not black.any():
         return black.view(bool)
-    edge = cv2.dilate((~valid).view(np.uint8), None, borderType=cv2.BORDER_CONSTANT, borderValue=1)
+    edge = cv2.dilate(np.pad(~valid, 1, constant_values=True).view(np.uint8), _NEIGHBOURS)[1:-1, 1:-1]
     border = keep_parts(black, edge, min_share=0.002)
     return morph(border, cv2.MORPH_DILATE, 5 * mpp, mpp, square=True).view(bool)
 
@@ -107,25 +109,26 @@ def _black_border(image: np.ndarray, valid: np.ndarray, mpp: float) -> np.ndarra
 def _measure_glass(image: np.ndarray, grain: np.ndarray, valid: np.ndarray) -> _Glass:
     """Glass is the brightest flat surface."""
     soft = cv2.blur(image, (3, 3))
-    roughness = _sample(cv2.morphologyEx(cv2.extractChannel(soft, 1), cv2.MORPH_GRADIENT, None), valid)
-    colours = _sample(soft, valid)
+    roughness = _sample(cv2.morphologyEx(cv2.extractChannel(soft, 1), cv2.MORPH_GRADIENT, _NEIGHBOURS), valid)
+    colours, grain = _sample(soft, valid), _sample(grain, valid)
     red, green, blue = colours.T
     level = np.minimum(np.minimum(red, green), blue)
     chroma = np.maximum(np.maximum(red, green), blue) - level
     flat, very_flat = ((roughness <= limit) & (level >= 140) for limit in (6, 2))
 
     glass = flat & (chroma <= 25)
-    if (very_flat & (level < 252) & (chroma <= 12)).sum() > 0.02 * len(colours):
+    off_white = very_flat & (level < 252) & (chroma <= 12)
+    if off_white.sum() > 0.02 * len(colours) and np.percentile(grain[off_white], 70) <= 3:
         # Scanners fill what they skip with pure white, which is brighter than their glass.
         glass &= level < 252
-    elif very_flat.sum() > max(0.2 * len(colours), 10 * glass.sum()):
+    elif very_flat.sum() > max(0.2 * len(colours), 10 * glass.sum(), 100):
         glass = flat  # tinted, but too flat for tissue
-    if glass.sum() <= 0.005 * len(colours) or (level > np.median(level[glass]) + 8).sum() > 0.9 * len(colours):
+    if glass.sum() <= 0.005 * len(colours):
         return _Glass(np.full(3, _USUAL_GLASS), seen=False)
     glass &= level >= np.percentile(level[glass], 90) - 10
     colour = np.median(colours[glass], axis=0)
     chroma_noise = np.median(np.ptp(colours[glass] - colour, axis=1))
-    return _Glass(colour, float(chroma_noise), float(np.percentile(_sample(grain, valid)[glass], 70)))
+    return _Glass(colour, float(chroma_noise), float(np.percentile(grain[glass], 70)))
 
 
 def _signs_of_tissue(
@@ -133,26 +136,37 @@ def _signs_of_tissue(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return masks of stained pixels and of fine mesh. Shadows, dust and slide edges are grey, and are neither."""
     red, green, blue = cv2.split(balanced)
-    darkness = ~cv2.min(cv2.min(red, green), blue)
-    # JPEG rings and bleeds colour for a block's width around anything dark.
-    above_ringing = darkness > morph(darkness, cv2.MORPH_DILATE, 15 * mpp, mpp, square=True) // 7
+    darkness = 255 - cv2.min(cv2.min(red, green), blue)
+    # Around anything dark, JPEG rings for 8 pixels and bleeds colour for 16.
+    dark = darkness.clip(30) - 30
+    ringing = cv2.max(
+        *(cv2.dilate(dark // fade, np.ones((side, side), np.uint8)) for side, fade in ((15, 6), (31, 20)))
+    )
     chroma = spread(*(cv2.blur(channel, (3, 3)) for channel in (red, green, blue)))
-    stained = (chroma >= round(4 + 2 * glass.chroma_noise)) & (chroma >= darkness // 8) & (darkness > 3) & above_ringing
-    walls = ((grain >= round(2 + 1.5 * glass.grain)) & above_ringing).view(np.uint8)
-    window_px = max(5, int(2 * _FAT_CELL_UM / mpp) | 1)
-    mesh = walls & (cv2.blur(walls * 255, (window_px, window_px)) > 0.2 * 255)
-    return stained.view(np.uint8), mesh
+    coloured = (chroma >= round(4 + 2 * glass.chroma_noise)) & (chroma >= darkness // 8)
+    stained = coloured & (darkness > ringing + 3)
+    walls = ((grain >= round(2 + glass.grain * 1.4)) & (darkness >= ringing) & (darkness < 80)).view(np.uint8)
+    mesh = walls
+    for cells in (1, 3):
+        window_px = max(3, int(cells * _FAT_CELL_UM / mpp) | 1)
+        mesh = mesh & (cv2.blur(walls * 255, (window_px, window_px)) > 0.15 * 255)
+    return stained.view(np.uint8), _bridge(mesh, 2.5 * _FAT_CELL_UM, mpp)
+
+
+def _bridge(mask: np.ndarray, gap_um: float, mpp: float) -> np.ndarray:
+    """Close gaps. The margin keeps the image's edge from acting as the far side of one."""
+    margin = math.ceil(gap_um / mpp)
+    return morph(np.pad(mask, margin), cv2.MORPH_CLOSE, gap_um, mpp)[margin:-margin, margin:-margin]
 
 
 def _solid_tissue(stained: np.ndarray, mesh: np.ndarray, allowed: np.ndarray, mpp: float) -> np.ndarray:
     """Bridge fat cells and fill small holes, then drop hairlines, specks and pieces with no stain."""
-    mask = morph((stained | mesh) & allowed, cv2.MORPH_CLOSE, max(_FAT_CELL_UM, 3 * mpp), mpp)
+    mask = _bridge((stained | mesh) & allowed, max(_FAT_CELL_UM, 3 * mpp), mpp)
     image_mm2, pixel_mm2 = mask.size * mpp**2 / 1e6, mpp**2 / 1e6
     gaps = 1 - mask
     mask = 1 - keep_parts(gaps, gaps, min_px=min(_MAX_HOLE_MM2, image_mm2 / 20) / pixel_mm2)
     mask = morph(mask & allowed, cv2.MORPH_OPEN, _MIN_WIDTH_UM, mpp)
-    mask = keep_parts(mask, mask, min_px=min(_MIN_FRAGMENT_MM2, image_mm2 / 4) / pixel_mm2)
-    return keep_parts(mask, stained, min_share=0.05)
+    return keep_parts(mask, stained, min_share=0.01, min_px=min(_MIN_FRAGMENT_MM2, image_mm2 / 4) / pixel_mm2)
 
 
 def _doubts(mask: np.ndarray, ink: np.ndarray, maybe_red: np.ndarray, glass: _Glass, mpp: float) -> dict[str, float]:
