@@ -109,6 +109,18 @@ def test_a_red_line_inside_tissue_may_be_a_vessel_so_it_is_kept_and_doubted():
     assert 0 < tissue.doubt < 1
 
 
+def test_a_long_red_circle_is_ink_even_where_it_never_leaves_the_tissue():
+    circle = disc(300, 200, 170) & ~disc(300, 200, 158)
+    tissue = find_tissue(with_pen(draw((disc(300, 200, 195), EOSIN)), circle, PENS["red"]), MPP)
+    assert tissue.ink[circle].mean() > 0.98
+
+
+def test_dark_haematoxylin_survives_a_black_stroke_across_it():
+    tissue = find_tissue(with_pen(draw((SECTION, STAINS["dark haematoxylin"])), RING, PENS["black"]), MPP)
+    assert not tissue.mask[RING].any()
+    assert tissue.mask[SECTION & ~RING].mean() > 0.75
+
+
 def test_a_bloody_needle_core_is_not_red_ink():
     core = np.zeros(SHAPE, bool)
     core[180:215, 20:580] = True
@@ -181,6 +193,8 @@ def test_a_real_fluorescence_scan_is_refused():
 
 
 @needs_shared
-def test_a_crop_of_real_pale_ihc_is_tissue():
+def test_real_grey_ihc_is_tissue_in_a_crop_and_beside_black_pen():
     kidney = cv2.imread(str(DATA / "overviews/ihc_kidney.jpg"), cv2.IMREAD_COLOR)[..., ::-1]
     assert find_tissue(kidney[120:240, 500:850].copy(), 14).mask.mean() > 0.98
+    ring = disc(730, 360, 260, kidney.shape[:2]) & ~disc(730, 360, 230, kidney.shape[:2])
+    assert dice(find_tissue(with_pen(kidney, ring, PENS["black"]), 14).ink, ring) > 0.8

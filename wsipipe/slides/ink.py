@@ -10,6 +10,8 @@ import numpy as np
 _CORE_WIDTH_UM = 90
 _MIN_CORE_MM2 = 0.01
 _WIDEST_STROKE_UM = 3000
+_SOLID_UM = 150
+_SKIP_UM = 150
 _HALO_UM = 70
 _SMEAR_UM = 400
 
@@ -48,15 +50,21 @@ def _black(red: np.ndarray, green: np.ndarray, blue: np.ndarray, smooth: np.ndar
     if not cores.any():
         return cores
     over_tissue = (brightest < 140) & (chroma < 55) & not_dab & _darker_than_around(brightest, mpp)
+    # Thin black over tissue has the colour of packed nuclei, but those are mottled where a stroke is solid.
+    solid = morph((sure | over_tissue).view(np.uint8), cv2.MORPH_OPEN, _SOLID_UM, mpp)
     grey = (chroma < 16) & (chroma < (255 - brightest) // 2)
-    return _follow(cores, sure | over_tissue | (grey & ((brightest < 190) | (brightest < 245) & _near(cores, mpp))))
+    smear = (brightest < 245) & smooth & _near(cores, mpp)
+    faint = sure | solid | (grey & ((brightest < 190) | smear))
+    skipped = morph(solid, cv2.MORPH_DILATE, _SKIP_UM, mpp, square=True)
+    return faint & _follow(cores, faint | skipped)
 
 
 def _red(
     red: np.ndarray, green: np.ndarray, blue: np.ndarray, smooth: np.ndarray, mpp: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Blood has the colour of red ink, so shape decides: ink is a long even line that runs over bare glass."""
-    reddish = (cv2.subtract(red, cv2.max(green, blue)) > 70) & (cv2.subtract(blue, green) < 55)
+    """Blood has the colour of red ink, so shape decides: ink is an even line, over bare glass or very long."""
+    rest = cv2.max(green, blue)
+    reddish = (cv2.subtract(red, rest) > 45) & (rest < red // 2) & (cv2.subtract(blue, green) < 30)
     lines = _cores(reddish, smooth, mpp)
     if not lines.any():
         return lines, lines
@@ -69,12 +77,9 @@ def _red(
     beside_glass = morph((green > 240).view(np.uint8), cv2.MORPH_DILATE, 6 * mpp + _HALO_UM, mpp, square=True)
     area, length = pixels(lines), pixels(rim) / 2
     slender = (length**2 > 6 * area) & (length * mpp > 2000)
-    drawn = (
-        slender
-        & (length**2 > 12 * area)
-        & (pixels(lines & smooth) > 0.6 * area)
-        & (pixels(rim & beside_glass) > 0.2 * length)
-    )
+    over_glass = (length**2 > 10 * area) & (pixels(rim & beside_glass) > 0.2 * length)
+    longer_than_vessels = (length**2 > 40 * area) & (length * mpp > 15_000)
+    drawn = slender & (pixels(lines & smooth) > 0.6 * area) & (over_glass | longer_than_vessels)
     verdict = (slender.astype(np.uint8) + drawn)[labels]
     return (verdict == 2).view(np.uint8), (verdict == 1).view(np.uint8)
 

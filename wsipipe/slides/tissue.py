@@ -9,7 +9,7 @@ import numpy as np
 from wsipipe.errors import SlideError
 from wsipipe.slides.ink import find_ink, keep_parts, morph, spread
 
-VERSION = 2
+VERSION = 3
 
 _WORKING_PIXELS = 1_000_000
 _FINEST_MPP = 6
