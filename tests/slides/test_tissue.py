@@ -197,4 +197,7 @@ def test_real_grey_ihc_is_tissue_in_a_crop_and_beside_black_pen():
     kidney = cv2.imread(str(DATA / "overviews/ihc_kidney.jpg"), cv2.IMREAD_COLOR)[..., ::-1]
     assert find_tissue(kidney[120:240, 500:850].copy(), 14).mask.mean() > 0.98
     ring = disc(730, 360, 260, kidney.shape[:2]) & ~disc(730, 360, 230, kidney.shape[:2])
-    assert dice(find_tissue(with_pen(kidney, ring, PENS["black"]), 14).ink, ring) > 0.8
+    ink = find_tissue(with_pen(kidney, ring, PENS["black"]), 14).ink
+    with_margin = disc(730, 360, 272, kidney.shape[:2]) & ~disc(730, 360, 218, kidney.shape[:2])
+    assert ink[ring].all()
+    assert ink[~with_margin].mean() < 0.005
