@@ -6,9 +6,11 @@ import numpy as np
 
 from wsipipe.results import Calibration, Cohort, Fold
 
-# Standard deviations of the priors that hold a small validation set close to "change nothing".
-_LOG_SCALE_SD = 0.5
-_SHIFT_SD = 0.35  # in units of the logits' own spread
+# Priors around "change nothing". They are narrow, because noise that differs between folds lowers the pooled AUC,
+# and heavy-tailed (Student's t), so that a model that is far off is still corrected.
+_LOG_SCALE_SD = 0.25
+_SHIFT_SD = 0.15  # in units of the logits' typical size
+_DEGREES_OF_FREEDOM = 3
 
 
 def fit_calibration(val_logits: np.ndarray, cohort: Cohort, fold: Fold) -> Calibration:
@@ -21,16 +23,17 @@ def fit_calibration(val_logits: np.ndarray, cohort: Cohort, fold: Fold) -> Calib
     labels = np.array([int(cohort.bags[index].value) for index in fold.val])
     weights = 1 / np.bincount(labels)[labels]
     weights *= weights.sum() / (weights**2).sum()  # to the effective sample size
-    spread = float(np.sqrt(logits.var(0).mean()))
+    size = float(np.sqrt((logits**2).mean()))
 
     def unpack(parameters: np.ndarray) -> tuple[float, np.ndarray]:
         scale = float(np.exp(parameters[0] * _LOG_SCALE_SD))
-        return scale, scale * parameters[1:] * _SHIFT_SD * spread
+        return scale, scale * parameters[1:] * _SHIFT_SD * size
 
     def loss(parameters: np.ndarray) -> float:
         scale, bias = unpack(parameters)
         log_likelihood = _log_softmax(scale * logits + bias)[np.arange(len(labels)), labels]
-        return float(parameters @ parameters / 2 - weights @ log_likelihood)
+        penalty = (_DEGREES_OF_FREEDOM + 1) / 2 * np.log1p(parameters**2 / _DEGREES_OF_FREEDOM).sum()
+        return float(penalty - weights @ log_likelihood)
 
     fit = minimize(loss, np.zeros(classes + 1), method="L-BFGS-B", bounds=[(-20, 20)] * (classes + 1))
     scale, bias = unpack(fit.x)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from wsipipe.cohort.sheets import Sheet
@@ -20,9 +21,19 @@ def is_missing(cell: str) -> bool:
     return cell.casefold() in _MISSING
 
 
+def missing_cells(column: Sequence[str]) -> list[bool]:
+    """A dash is a blank, unless the column also has a plus: then it means negative."""
+    signs = {"-", "–"} if "+" in column else set()
+    return [is_missing(cell) and cell not in signs for cell in column]
+
+
 def text_key(cell: str) -> str:
     """Equal for spellings of one value: Tumor and TUMOR, 1 and 1.0."""
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", " ".join(cell.split()).casefold())
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", _plain(cell).casefold().removesuffix("."))
+
+
+def _plain(cell: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", cell).replace("−", "-").replace("\u2019", "'").split())
 
 
 def is_number(cell: str) -> bool:
@@ -31,10 +42,12 @@ def is_number(cell: str) -> bool:
 
 def read_numbers(sheet: Sheet, name: str, rows: Sequence[int]) -> list[float]:
     """The column as a whole decides whether a comma marks decimals or thousands."""
-    column = [" ".join(cell.replace("−", "-").replace("\u2019", "'").split()) for cell in sheet.column(name)]
+    column = [_plain(cell) for cell in sheet.column(name)]
     for row in rows:
         if not is_number(column[row]):
-            raise sheet.error(row, f"{name} is {column[row]!r}, which is not a number. Write it without units.")
+            raise sheet.error(
+                row, f"{name} is {column[row]!r}, which is not a number. Write a plain number, or leave it blank."
+            )
     needs_comma = next((row for row in rows if not _WITH_POINT.fullmatch(column[row])), None)
     needs_point = next((row for row in rows if not _WITH_COMMA.fullmatch(column[row])), None)
     if needs_comma is not None and needs_point is not None:

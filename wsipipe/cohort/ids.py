@@ -27,7 +27,7 @@ def bare_id(cell: str) -> str:
 
 
 def id_key(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return unicodedata.normalize("NFKC", name).casefold()
 
 
 def _without_uuid(name: str) -> str:

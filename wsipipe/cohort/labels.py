@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from wsipipe.cohort.cells import is_missing, text_key
+from wsipipe.cohort.cells import is_missing, missing_cells, text_key
 from wsipipe.cohort.groups import link
 from wsipipe.cohort.ids import id_key, tcga_patient, tcga_site
 from wsipipe.cohort.matching import match_rows
@@ -38,7 +38,7 @@ def load_cohort(
     columns = target_columns(target)
     sheet = read_sheet(path, columns)
     rows_by_slide, exclusions = match_rows(sheet, {*fingerprints, *without_features})
-    blank = [any(map(is_missing, cells)) for cells in zip(*map(sheet.column, columns), strict=True)]
+    blank = [any(missing) for missing in zip(*(missing_cells(sheet.column(name)) for name in columns), strict=True)]
     labelled: dict[str, list[int]] = {}
     for slide_id, rows in rows_by_slide.items():
         if all(blank[row] for row in rows):
@@ -65,9 +65,9 @@ def _nothing_left(path: Path, exclusions: list[Exclusion]) -> WsipipeError:
     example = {exclusion.reason: exclusion.name for exclusion in reversed(exclusions)}
     counts = Counter(exclusion.reason for exclusion in exclusions)
     found = "; ".join(f"{reason}: {count}, such as {example[reason]!r}" for reason, count in counts.items())
-    return WsipipeError(
-        f"{path}: no slide has both a label and features ({found}). Check that the ids are the slides' file names."
-    )
+    fixes = {BLANK_LABEL: "Fill in the labels, or check --target.", NO_FEATURES: "Run `wsipipe extract` first."}
+    fix = next((fixes[reason] for reason in fixes if reason in counts), "Use the slides' file names as ids.")
+    return WsipipeError(f"{path}: no slide has both a label and features ({found}). {fix}")
 
 
 def _slide_bags(

@@ -14,13 +14,19 @@ def fit_novelty(mean_features: np.ndarray, groups: Sequence[int]) -> dict[str, n
     """A reference for `novelty`, as float32 arrays, from [slides, features] and each slide's `Bag.group`.
 
     The threshold comes from distances of held-out patients, since a slide is always close to a fit that saw it.
-    It needs three patients.
+    With fewer than two patients nothing is flagged.
     """
-    from scipy.special import stdtrit  # applying a reference must not pay for this import
-
     kept = np.random.default_rng(0).permutation(len(mean_features))[:_MAX_SLIDES]
     features = np.asarray(mean_features)[kept].astype(np.float64)
     patients = np.unique(np.asarray(groups)[kept], return_inverse=True)[1]
+    threshold = _threshold(features, patients) if patients.any() else np.inf
+    reference = _fit(features) | {"threshold": np.array([threshold])}
+    return {name: np.ascontiguousarray(array, dtype=np.float32) for name, array in reference.items()}
+
+
+def _threshold(features: np.ndarray, patients: np.ndarray) -> float:
+    from scipy.special import stdtrit  # applying a reference must not pay for this import
+
     distances = np.empty(len(features))
     for fold in np.unique(patients % _FOLDS):
         held_out = patients % _FOLDS == fold
@@ -30,9 +36,7 @@ def fit_novelty(mean_features: np.ndarray, groups: Sequence[int]) -> dict[str, n
     logs = np.log(np.maximum(distances, 1e-6))
     bound = np.exp(logs.mean() + stdtrit(count - 1, 1 - FALSE_ALARM_RATE) * logs.std(ddof=1) * np.sqrt(1 + 1 / count))
     percentile = np.quantile(distances, 1 - FALSE_ALARM_RATE, method="weibull")
-    threshold = percentile if count * FALSE_ALARM_RATE >= 2 else max(bound, percentile)
-    reference = _fit(features) | {"threshold": np.array([threshold])}
-    return {name: np.ascontiguousarray(array, dtype=np.float32) for name, array in reference.items()}
+    return float(percentile if count * FALSE_ALARM_RATE >= 2 else max(bound, percentile))
 
 
 def novelty(mean_features: np.ndarray, reference: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -2,15 +2,16 @@
 
 import csv
 import io
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import charset_normalizer
-from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
 from wsipipe.errors import WsipipeError
 
@@ -19,6 +20,8 @@ MAX_ROWS = 200_000
 MAX_ROWS_ABOVE_HEADER = 50
 
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_PADDING_ROWS = 2  # empty rows added to each table: only an unclosed quote can swallow them
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "cp1251"]
 _SEPARATORS = ",;\t|"
 # In order of preference, as `_column_key` spells them.
 _OTHER_NAMES = {
@@ -26,7 +29,7 @@ _OTHER_NAMES = {
     "case_id": ("patientid", "patient", "case", "subjectid", "subject", "participantid", "pid", "casesubmitterid"),
     "site": ("siteid", "center", "centre", "hospital", "institution"),
 }
-_INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff\x1a]")
+_INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff\x00\x1a]")
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,9 @@ def read_sheet(path: Path, columns: Sequence[str], ids: Sequence[str] = ("slide_
         if is_workbook and len(found) > 1:
             raise WsipipeError(f"{path}: {len(found)} worksheets have these columns. Keep one, or save it as CSV.")
         top, table, at = found[0]
-        return _sheet(path, top[at], [*top[at + 1 :], *map(_clean, islice(table, MAX_ROWS + 1))], at + 2)
+        return _sheet(
+            path, top[at], [*top[at + 1 :], *map(_clean, islice(table, MAX_ROWS + _PADDING_ROWS + 1))], at + 2
+        )
     except CalamineError as error:
         raise WsipipeError(f"{path}: cannot open the workbook ({error}). Save it again as xlsx or CSV.") from error
     except csv.Error as error:
@@ -86,26 +91,40 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def _worksheets(content: bytes) -> list[Iterator[Sequence[object]]]:
-    workbook = CalamineWorkbook.from_filelike(io.BytesIO(content))
+    workbook = CalamineWorkbook.from_filelike(io.BytesIO(content), load_merged_cells=True)
     names = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
-    return [iter(workbook.get_sheet_by_name(name).to_python(skip_empty_area=False)) for name in names]
+    return [chain(_unmerged(workbook.get_sheet_by_name(name)), [()] * _PADDING_ROWS) for name in names]
+
+
+def _unmerged(worksheet: CalamineSheet) -> Sequence[Sequence[object]]:
+    """A cell merged downward, such as a patient beside their slides, holds for each of its rows."""
+    rows = worksheet.to_python(skip_empty_area=False, nrows=MAX_ROWS_ABOVE_HEADER + MAX_ROWS + 2)
+    for (top, left), (bottom, _) in worksheet.merged_cell_ranges or ():
+        for row in rows[top + 1 : bottom + 1]:
+            row[left : left + 1] = rows[top][left : left + 1]
+    return rows
 
 
 def _text_tables(path: Path, content: bytes) -> list[Iterator[Sequence[object]]]:
     """The text cut at each possible separator. The header decides which is right."""
-    text = charset_normalizer.from_bytes(content).best()
-    if text is None:
-        raise WsipipeError(f"{path}: neither text nor an Excel workbook. Save the sheet as CSV or xlsx.")
-    return [
-        csv.reader(io.StringIO(str(text), newline=None), delimiter=separator, skipinitialspace=True)
-        for separator in _SEPARATORS
-    ]
+    readings = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf)
+    reading = min(readings, key=_unusualness, default=None)
+    if reading is None or "\0\0\0\0" in str(reading)[:100]:
+        raise WsipipeError(f"{path}: neither text nor an Excel workbook. Save the sheet as CSV UTF-8 or xlsx.")
+    text = str(reading) + "\n" * _PADDING_ROWS
+    return [csv.reader(io.StringIO(text, newline=None), delimiter=mark, skipinitialspace=True) for mark in _SEPARATORS]
+
+
+def _unusualness(reading: charset_normalizer.CharsetMatch) -> tuple[bool, bool]:
+    """A sheet has too few accents for the library's language statistics, so the usual encodings go first."""
+    encodings = reading.could_be_from_charset
+    return "utf_8" not in encodings, "cp1252" not in encodings or reading.chaos > 0.2
 
 
 def _clean(row: Iterable[object]) -> list[str]:
     # Excel stores the id 7 as the number 7.0.
     cells = (str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell) for cell in row)
-    return [unicodedata.normalize("NFC", _INVISIBLE.sub("", cell)).strip() for cell in cells]
+    return [unicodedata.normalize("NFC", _INVISIBLE.sub("", cell).replace("\xa0", " ")).strip() for cell in cells]
 
 
 def _column_key(name: str) -> str:
@@ -152,8 +171,10 @@ def _header_error(path: Path, tops: list[list[list[str]]], columns: Sequence[str
 
 
 def _sheet(path: Path, header: list[str], body: list[list[str]], first_row_number: int) -> Sheet:
-    if len(body) > MAX_ROWS:
+    if len(body) > MAX_ROWS + _PADDING_ROWS:
         raise WsipipeError(f"{path}: more than the limit of {MAX_ROWS:,} rows. Keep only the rows of this study.")
+    if body and any(body[-1]):
+        raise WsipipeError(f"{path}, row {first_row_number + len(body) - 1}: a quote is never closed. Remove it.")
     kept = [(number, row) for number, row in enumerate(body, first_row_number) if any(row) and row != header]
     if not kept:
         raise WsipipeError(f"{path}: there are no rows under the header. Add one row for each slide.")

@@ -83,8 +83,9 @@ def _stratify(cohort: Cohort) -> _Strata:
             "nothing to learn. Check --target, and that the other slides have features."
         )
     if target.task == "regression":
-        quartiles = np.searchsorted(np.quantile(values, [0.25, 0.5, 0.75]), values)
-        return _Strata(quartiles, {"with a value": np.ones(len(values), dtype=bool)})
+        bins = np.clip(len({bag.group for bag in cohort.bags}) // 10, 1, 4)  # quartiles, or fewer in a small cohort
+        ranges = np.searchsorted(np.quantile(values, np.arange(1, bins) / bins), values)
+        return _Strata(ranges, {"with a value": np.ones(len(values), dtype=bool)})
     return _Strata(values, {f"of class {name!r}": values == index for index, name in enumerate(target.classes)})
 
 

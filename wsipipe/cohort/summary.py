@@ -14,8 +14,8 @@ def cohort_lines(cohort: Cohort) -> list[str]:
     line = f"{counted(slides, 'slide')} of {counted(patients, 'patient')}"
     if target.classes:
         counts = Counter(target.classes[int(bag.value)] for bag in bags for _ in bag.slide_ids)
-        line += ": " + ", ".join(f"{name} {counts[name]:,}" for name in target.classes)
-        line += f" (positive class: {target.classes[1]})" if len(target.classes) == 2 else ""
+        line += ": " + ", ".join(f"{name} ({counts[name]:,})" for name in target.classes)
+        line += f"; the positive class is {target.classes[1]}" if len(target.classes) == 2 else ""
     elif target.task == "survival":
         line += f", {len({bag.case_id for bag in bags if bag.event}):,} with an event"
     names_by_reason = defaultdict(list)

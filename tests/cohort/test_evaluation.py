@@ -1,0 +1,165 @@
+import msgspec
+import numpy as np
+import pytest
+from scipy import stats
+from sklearn import metrics as sk
+
+from tests.cohort.made import REGRESSION, SURVIVAL, hold_out, make_cohort
+from wsipipe.cohort.evaluation import compare, evaluate
+from wsipipe.cohort.metrics import metrics, statistics
+from wsipipe.cohort.predictions import by_repeat
+from wsipipe.cohort.summary import summary_lines
+from wsipipe.errors import WsipipeError
+from wsipipe.results import Evaluation, Target
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+def values(level):
+    return {name: estimate.value for name, estimate in level.metrics.items()}
+
+
+def made(kind, count=150):
+    """Scores are rounded, so that there are ties."""
+    rng = np.random.default_rng(1)
+    if kind == "binary":
+        truth = (rng.random(count) < 0.3).astype(int)
+        return make_cohort(truth), truth, np.round(1 / (1 + np.exp(1 - rng.normal(2 * truth))), 2)
+    if kind == "three":
+        truth = rng.integers(3, size=count)
+        scores = rng.integers(1, 9, (count, 3)) + 3 * np.eye(3)[truth]
+        return make_cohort(truth, Target(classes=("a", "b", "c"))), truth, scores / scores.sum(1, keepdims=True)
+    truth = rng.integers(1, 30, count)
+    scores = np.round(truth + rng.normal(0, 9, count))
+    if kind == "regression":
+        return make_cohort(truth, REGRESSION), truth, scores
+    return make_cohort(truth, SURVIVAL, events=rng.random(count) < 0.6), truth, -scores
+
+
+def test_binary_metrics_match_scikit_learn():
+    cohort, truth, scores = made("binary")
+    evaluation, called = evaluate(cohort, hold_out(cohort, scores)), scores > 0.5
+    bins = np.minimum((scores * 10).astype(int), 9)
+    assert values(evaluation.by_slide) == pytest.approx(
+        {
+            "auc": sk.roc_auc_score(truth, scores),
+            "average_precision": sk.average_precision_score(truth, scores),
+            "accuracy": sk.accuracy_score(truth, called),
+            "balanced_accuracy": sk.balanced_accuracy_score(truth, called),
+            "f1": sk.f1_score(truth, called),
+            "sensitivity": sk.recall_score(truth, called),
+            "specificity": sk.recall_score(truth, called, pos_label=0),
+            "brier": sk.brier_score_loss(truth, scores),
+            "ece": sum(np.mean(bins == b) * abs(np.mean((scores - truth)[bins == b])) for b in set(bins)),
+        }
+    )
+    assert evaluation.details.confusion == sk.confusion_matrix(truth, called).tolist()
+    (roc,) = evaluation.details.roc
+    assert np.trapezoid(roc.y, roc.x) == pytest.approx(sk.roc_auc_score(truth, scores), abs=0.005)
+    assert evaluation.details.mistakes[0].size == pytest.approx(np.abs(scores - truth).max())
+    assert msgspec.json.decode(msgspec.json.encode(evaluation), type=Evaluation) == evaluation
+
+
+def test_three_class_metrics_match_scikit_learn():
+    cohort, truth, scores = made("three")
+    found = values(evaluate(cohort, hold_out(cohort, scores)).by_slide)
+    assert found["auc"] == pytest.approx(sk.roc_auc_score(truth, scores, multi_class="ovr"))
+    assert found["f1"] == pytest.approx(sk.f1_score(truth, scores.argmax(1), average="macro"))
+    assert found["brier"] == pytest.approx(sk.brier_score_loss(truth, scores))
+
+
+def test_regression_metrics_match_scipy_and_scikit_learn():
+    cohort, truth, scores = made("regression")
+    assert values(evaluate(cohort, hold_out(cohort, scores)).by_slide) == pytest.approx(
+        {
+            "r2": sk.r2_score(truth, scores),
+            "mae": sk.mean_absolute_error(truth, scores),
+            "rmse": sk.root_mean_squared_error(truth, scores),
+            "pearson": stats.pearsonr(truth, scores).statistic,
+            "spearman": stats.spearmanr(truth, scores).statistic,
+        }
+    )
+
+
+def test_survival_matches_lifelines():
+    lifelines = pytest.importorskip("lifelines")
+    cohort, time, risk = made("survival")
+    event, high = np.array([bag.event for bag in cohort.bags]), risk > np.median(risk)
+    evaluation = evaluate(cohort, hold_out(cohort, risk))
+    c_index = lifelines.utils.concordance_index(time, -risk, event)
+    assert values(evaluation.by_patient)["c_index"] == pytest.approx(c_index)
+    log_rank = lifelines.statistics.logrank_test(time[high], time[~high], event[high], event[~high])
+    assert evaluation.details.log_rank_p == pytest.approx(log_rank.p_value, rel=1e-6, abs=0)
+    curve = evaluation.details.kaplan_meier[1]
+    expected = lifelines.KaplanMeierFitter().fit(time[high], event[high]).predict(curve.x)
+    assert curve.y == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["binary", "three", "regression", "survival"])
+def test_a_weight_equals_repeating_the_row(kind):
+    cohort, _, scores = made(kind)
+    (rows,) = by_repeat(cohort, hold_out(cohort, scores))
+    weights = np.random.default_rng(0).poisson(1, len(rows))
+    weighted = statistics(cohort.target.task, [rows])(weights[None].astype(float))
+    repeated = metrics(cohort.target.task, [rows[np.repeat(np.arange(len(rows)), weights)]])
+    assert {name: value[0] for name, value in weighted.items()} == pytest.approx(repeated)
+
+
+def test_intervals_match_the_binomial_and_do_not_narrow_with_copied_slides():
+    cohort, truth, scores = made("binary", 300)
+    copies = make_cohort(np.repeat(truth, 4), patients=np.repeat(np.arange(300), 4))
+    accuracy = evaluate(cohort, hold_out(cohort, scores)).by_slide.metrics["accuracy"]
+    binomial = 2 * 1.96 * np.sqrt(accuracy.value * (1 - accuracy.value) / 300)
+    assert accuracy.high - accuracy.low == pytest.approx(binomial, rel=0.12)
+    assert evaluate(copies, hold_out(copies, np.repeat(scores, 4))).by_slide.metrics["accuracy"] == accuracy
+
+
+def test_patients_are_averaged_and_mixed_ones_left_out():
+    cohort = make_cohort([1, 1, 0, 0, 0, 1], patients=[0, 0, 1, 1, 2, 2])
+    evaluation = evaluate(cohort, hold_out(cohort, [0.9, 0.3, 0.6, 0.2, 0.5, 0.5]))
+    assert (evaluation.by_patient.count, evaluation.mixed_patients) == (2, 1)
+    assert values(evaluation.by_patient)["brier"] == pytest.approx(0.4**2)
+    assert summary_lines(evaluation)[1].startswith("Held out, 2 patients: AUC 1.000")
+
+
+def test_repeats_are_averaged():
+    cohort = make_cohort([0, 0, 1, 1])
+    evaluation = evaluate(cohort, hold_out(cohort, [0.1, 0.2, 0.8, 0.9]) + hold_out(cohort, [0.1, 0.8, 0.2, 0.9], 1))
+    assert [part.metrics["auc"] for part in evaluation.by_repeat] == [1, 0.75]
+    assert values(evaluation.by_slide)["auc"] == 0.875
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_undefined_metrics_are_none(count):
+    for cohort, metric in [
+        (make_cohort([1] * count), "auc"),
+        (make_cohort([0] * count), "auc"),
+        (make_cohort([0.1] * count, REGRESSION), "r2"),
+        (make_cohort([5] * count, SURVIVAL), "c_index"),
+    ]:
+        evaluation = evaluate(cohort, hold_out(cohort, [0.2, 0.7, 0.9][:count]))
+        assert values(evaluation.by_slide)[metric] is None
+        assert "undefined" in summary_lines(evaluation)[0]
+
+
+def test_a_score_that_is_not_finite_is_refused():
+    cohort = make_cohort([0, 1])
+    with pytest.raises(WsipipeError, match="no finite score for s1"):
+        evaluate(cohort, hold_out(cohort, [0.2, np.nan]))
+
+
+def test_paired_test_matches_a_paired_scipy_bootstrap():
+    cohort, truth, scores = made("regression")
+    worse = scores + np.random.default_rng(2).normal(0, 6, len(scores))
+    ours = hold_out(cohort, scores)
+    comparison = compare(cohort, ours, "worse", hold_out(cohort, worse))
+
+    def gain(truth, first, second, axis):
+        return ((second - truth) ** 2 - (first - truth) ** 2).mean(axis) / truth.var(axis)
+
+    expected = stats.bootstrap((truth, scores, worse), gain, paired=True, method="percentile", random_state=0)
+    difference = comparison.difference
+    assert (difference.low, difference.high) == pytest.approx(tuple(expected.confidence_interval), abs=0.04)
+    assert comparison.p_value < 0.05
+    assert compare(cohort, ours, "same", ours).p_value == 1
+    assert compare(cohort, ours, "other folds", [msgspec.structs.replace(ours[0], fold=1)]) is None

@@ -1,0 +1,164 @@
+import csv
+import subprocess
+import sys
+
+import pytest
+
+from tests.cohort.made import BINARY, REGRESSION, SURVIVAL
+from tests.shared_data import DATA, needs_shared
+from wsipipe.cohort.labels import load_cohort
+from wsipipe.cohort.splits import plan_folds
+from wsipipe.cohort.summary import cohort_lines
+from wsipipe.errors import WsipipeError
+from wsipipe.results import Target
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, slides, target=None, **options):
+        (path := tmp_path / "labels.csv").write_text(text.replace(" / ", "\n"), encoding="utf-8")
+        fingerprints = slides if isinstance(slides, dict) else {name: f"#{name}" for name in slides.split()}
+        return load_cohort(path, target or Target(), fingerprints, **options)
+
+    return load
+
+
+def labels(cohort):
+    return {bag.name: cohort.target.classes[int(bag.value)] for bag in cohort.bags}
+
+
+def test_ids_are_text_and_may_carry_a_folder_or_extension(load):
+    cohort = load(r"slide_id,label / 007,a / 7,b / a.1.SVS,a / D:\x\a.2.svs,b / Test_1,a", "007 7 a.1 a.2 test_1")
+    assert labels(cohort) == {"007": "a", "7": "b", "a.1": "a", "a.2": "b", "test_1": "a"}
+    assert "no case_id column" in cohort.notes[0]
+
+
+def test_every_row_and_slide_is_accounted_for(load):
+    sheet = "slide_id,label / a,x / b,y / c, / d,N/A / 8,other / e,x"
+    cohort = load(sheet, "a b c d 008", without_features={"e": "no tissue"})
+    assert labels(cohort) == {"a": "x", "b": "y"}
+    assert {(left.name, left.reason, left.detail) for left in cohort.exclusions} == {
+        ("c", "blank label", "row 4"),
+        ("d", "blank label", "row 5"),
+        ("8", "row with no slide", "row 6; did you mean 008?"),
+        ("008", "slide with no row", ""),
+        ("e", "labelled slide without features", "no tissue"),
+    }
+    assert "Left out 1, labelled slide without features: e (no tissue)" in cohort_lines(cohort)
+
+
+@pytest.mark.parametrize(
+    ("cells", "classes"),
+    [
+        ("Tumor tumor tumor. normal", ("normal", "tumor")),
+        ("1 1.0 0", ("0", "1")),
+        ("1 -1", ("-1", "1")),
+        ("cancer healthy", ("healthy", "cancer")),
+        ("mutant wildtype", ("wildtype", "mutant")),
+        ("ER+ ER-", ("ER-", "ER+")),
+        ("MSI MSS", ("MSS", "MSI")),
+        ("metastasis no_metastasis", ("no_metastasis", "metastasis")),
+        ("G10 G2 None", ("G2", "G10", "None")),
+    ],
+)
+def test_class_order(load, cells, classes):
+    rows = " / ".join(f"{index},{cell}" for index, cell in enumerate(cells.split()))
+    assert load(f"slide_id,label / {rows}", "0 1 2 3").target.classes == classes
+
+
+def test_plus_and_minus_are_classes(load):
+    assert labels(load("slide_id,label / a,+ / b,-", "a b")) == {"a": "+", "b": "-"}
+    assert labels(load("slide_id,label / a,x / b,-", "a b")) == {"a": "x"}
+
+
+def test_positive_class_and_a_models_classes(load):
+    sheet = "slide_id,label / a,TUMOR / b,normal"
+    assert load(sheet, "a b", Target(positive="Normal")).target.classes == ("TUMOR", "normal")
+    assert labels(load(sheet, "a", BINARY)) == {"a": "tumor"}
+
+
+def test_labels_by_patient(load):
+    barcode = "TCGA-05-4250-01Z-00-DX1.90f6"
+    cohort = load("Patient ID,label / P1,x / P10,y / tcga-05-4250,x / P2,y", f"P1_a P1-b P10_a P100 {barcode}")
+    assert labels(cohort) == {"P1_a": "x", "P1-b": "x", "P10_a": "y", barcode: "x"}
+    assert len({bag.group for bag in cohort.bags}) == 3
+    assert [left.name for left in cohort.exclusions] == ["P2", "P100"]
+
+
+def test_barcodes_give_patient_and_site(load):
+    sheet = "slide_id,label / TCGA-A1-0001-01Z-00-DX1,x / TCGA-A1-0001-01Z-00-DX2,x"
+    cohort = load(sheet, "TCGA-A1-0001-01Z-00-DX1.AB TCGA-A1-0001-01Z-00-DX2.CD")
+    assert [(bag.case_id, bag.site, bag.group) for bag in cohort.bags] == [("TCGA-A1-0001", "A1", 0)] * 2
+    assert not cohort.notes
+
+
+def test_copies_of_a_slide_join_their_patients(load):
+    sheet = "slide_id,case_id,label / a,P1,x / b,P2,y / c,p2,y / d,P3,x"
+    cohort = load(sheet, {"a": "same", "b": "same", "c": "c", "d": "d"})
+    assert [bag.group for bag in cohort.bags] == [0, 0, 0, 1]
+    assert "a and b are copies of one slide with different labels" in cohort.notes[0]
+
+
+def test_trained_slides_and_patients_are_kept_out_but_namesakes_are_not(load):
+    trained = load("slide_id,case_id,label / a,P1,x / b,,y", "a b")
+    sheet = "slide_id,case_id,label / new,p1,x / renamed,P7,y / sibling,P7,y / b,,y"
+    slides = {"new": "1", "renamed": "#b", "sibling": "2", "b": "another scan"}
+    cohort = load(sheet, slides, trained.target, trained_on=trained.bags)
+    assert labels(cohort) == {"b": "y"}
+    assert [left.name for left in cohort.exclusions] == ["new", "renamed", "sibling"]
+
+
+def test_pooling(load):
+    sheet = "slide_id,case_id,label / a,P1,x / b,P1,x / c,P2,y / d,P2,x"
+    pooled = load(sheet, "a b c", pool_patients=True)
+    assert {bag.name: bag.slide_ids for bag in pooled.bags} == {"P1": ("a", "b"), "P2": ("c",)}
+    with pytest.raises(WsipipeError, match="c and d of patient P2 differ in label"):
+        load(sheet, "a b c d", pool_patients=True)
+
+
+def test_numbers_and_events(load):
+    assert [bag.value for bag in load("slide_id;age / a;1.234,5 / b;−2,25", "a b", REGRESSION).bags] == [1234.5, -2.25]
+    sheet = "slide_id,months,dead / a,3.5,1.0 / b,7,0 / c,9,"
+    assert [(bag.value, bag.event) for bag in load(sheet, "a b c", SURVIVAL).bags] == [(3.5, True), (7, False)]
+    censored = Target("survival", "months", censored="dead")
+    assert [bag.event for bag in load(sheet, "a b", censored).bags] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("sheet", "target", "message"),
+    [
+        ("slide_id,label / 1,x / 2,y / 1.svs,y", None, r"row 4: 1 is listed twice.*\[1, x\] in row 2"),
+        ("slide_id,label / " + " / ".join(f"{n},{n}.5" for n in range(20)), None, "--task regression"),
+        ("slide_id,label / 1,benign", BINARY, "row 2: 'benign' is not one of the model's classes"),
+        ("slide_id,label / 1,x / 2,y", Target(positive="z"), "--positive z"),
+        ("slide_id,label / z,x", None, "no slide has both.*row with no slide: 1, such as 'z'"),
+        ("case_id,label / P,x / P-1,y", None, "P-1-a could belong to patient P or P-1"),
+        ("slide_id,months,dead / 1,-3,1", SURVIVAL, "row 2.*negative"),
+        ("slide_id,months,dead / 1,3,2", SURVIVAL, "row 2: dead is '2'"),
+        ("slide_id,months / 1,3", Target("survival", "months"), "one of --event"),
+    ],
+)
+def test_errors(load, sheet, target, message):
+    with pytest.raises(WsipipeError, match=message):
+        load(sheet, " ".join(map(str, range(20))) + " P-1-a", target)
+
+
+def test_reading_sheets_and_applying_a_model_import_nothing_slow():
+    names = ("labels", "slide_mpp", "calibration", "tables", "novelty")
+    modules = ", ".join(f"wsipipe.cohort.{name}" for name in names)
+    code = f"import sys, {modules}; print(*{{'torch', 'scipy', 'sklearn'}} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+@needs_shared
+def test_published_sheets():
+    def load(name, target):
+        with (DATA / name).open() as file:
+            slides = [row["slide_id"].removesuffix(".svs") for row in csv.DictReader(file)]
+        return load_cohort(DATA / name, target, {slide: slide for slide in slides})
+
+    assert "0 (239), 1 (160)" in cohort_lines(load("labels/camelyon16.csv", Target()))[0]
+    lung = load("tcga_lung/clinical.csv", Target(column="oncotree_code"))
+    assert (len(lung.bags), len({bag.site for bag in lung.bags}), plan_folds(lung).grouped_by) == (958, 66, "site")
+    with pytest.raises(WsipipeError, match="no header row"):
+        load_cohort(DATA / "labels/camelyon16_test_no_header.csv", Target(), {})
