@@ -11,7 +11,3 @@ class UsageError(WsipipeError):
 
 class SlideError(WsipipeError):
     """One slide cannot be processed. A batch records it and carries on."""
-
-
-class NoTissueError(SlideError):
-    """The slide is readable, but no patch lies on tissue."""

@@ -26,7 +26,8 @@ class TilingRecipe(msgspec.Struct, frozen=True):
     min_tissue: float
     keep_ink: bool
     drop_blurred: bool
-    tissue_version: int
+    # Raised whenever tissue detection or the grid changes what they give
+    version: int = 1
 
     @property
     def side_um(self) -> float:

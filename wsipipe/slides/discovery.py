@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wsipipe.errors import WsipipeError
+from wsipipe.settings import WORKSPACE_MARKER
 
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
 SLIDE_SUFFIXES = (
@@ -27,8 +28,8 @@ UNSUPPORTED_FORMATS = {
     ".jp2": "bare JPEG 2000",
 }
 PARTIAL_SUFFIXES = (".partial", ".part", ".crdownload", ".download", ".filepart")
+_WORKSPACE_PICTURE_FOLDERS = ("tiles", "patches", "heatmaps")
 _KNOWN_SUFFIXES = (*SLIDE_SUFFIXES, *UNSUPPORTED_FORMATS)
-_WORKSPACE_MARKER = ".wsipipe"
 
 
 class FoundSlide(NamedTuple):
@@ -90,8 +91,8 @@ def _walk(folder: Path, seen: set[Path], skipped: list[str]) -> Iterator[FoundSl
         skipped.append(f"{folder} ({error.strerror})")
         return
     names = {entry.name.lower() for entry in entries}
-    if _WORKSPACE_MARKER in names:
-        return
+    if WORKSPACE_MARKER in names:
+        entries = [entry for entry in entries if entry.name not in _WORKSPACE_PICTURE_FOLDERS]
     scans = {
         slide_id_of(name) for name in names if name.endswith(_KNOWN_SUFFIXES) and not name.endswith(_PICTURE_SUFFIXES)
     }

@@ -10,6 +10,8 @@ from wsipipe.recipes import TilingRecipe
 
 # Pixels may be this much coarser than asked for, so that a 0.253 µm scan is read at half scale for 0.5 µm.
 DOWNSAMPLE_TOLERANCE = 1.1
+# Pathologists circle tumours, so a patch that shows ink would give the label away.
+_MAX_INK = 0.02
 
 
 class Footprint(NamedTuple):
@@ -31,31 +33,40 @@ def footprint(recipe: TilingRecipe, slide_mpp: float) -> Footprint:
 
 
 def patches_on_tissue(
-    mask: np.ndarray, origin_px: tuple[int, int], downsample: float, patch: Footprint, min_tissue: float
+    tissue: np.ndarray,
+    ink: np.ndarray,
+    origin_px: tuple[int, int],
+    downsample: float,
+    patch: Footprint,
+    min_tissue: float,
 ) -> np.ndarray:
-    """Return int64 [N, 2] corners, row by row, of the patches that the mask covers to at least `min_tissue`.
+    """Return int64 [N, 2] corners, row by row, of patches with at least `min_tissue` of tissue and next to no ink.
 
     Mask pixel (0, 0) starts at `origin_px`, and each covers `downsample` level-0 pixels.
     """
-    mask = mask.astype(np.uint8)
-    summed = cv2.integral(mask)
+    side = patch.size_px / downsample
+    xs, ys = (
+        np.arange(origin - origin % patch.unit_px, origin + length * downsample, patch.stride_px).astype(np.int64)
+        for origin, length in zip(origin_px, tissue.shape[::-1], strict=True)
+    )
 
-    def edges(origin: int, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        corners = np.arange(origin - origin % patch.unit_px, origin + length * downsample, patch.stride_px, np.int64)
-        starts = (corners - origin) / downsample
-        return corners, starts.clip(0, length), (starts + patch.size_px / downsample).clip(0, length)
+    def covered(mask: np.ndarray) -> np.ndarray:
+        by_row = _window_sums(cv2.integral(mask.astype(np.uint8)), (ys - origin_px[1]) / downsample, side)
+        return _window_sums(by_row.T, (xs - origin_px[0]) / downsample, side).T / side**2
 
-    def sum_between(table: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """Differences along axis 0 of a running sum, interpolated so that partly covered pixels count in part."""
-
-        def at(positions: np.ndarray) -> np.ndarray:
-            whole = np.minimum(positions.astype(int), len(table) - 2)
-            return table[whole] + (positions - whole)[:, None] * (table[whole + 1] - table[whole])
-
-        return at(ends) - at(starts)
-
-    xs, lefts, rights = edges(origin_px[0], mask.shape[1])
-    ys, tops, bottoms = edges(origin_px[1], mask.shape[0])
-    covered = sum_between(sum_between(summed, tops, bottoms).T, lefts, rights).T / (patch.size_px / downsample) ** 2
-    rows, columns = np.nonzero(covered >= max(min_tissue - 1e-9, 1e-9))
+    kept = covered(tissue) >= max(min_tissue - 1e-9, 1e-6)
+    if ink.any():
+        kept &= covered(ink) <= _MAX_INK
+    rows, columns = np.nonzero(kept)
     return np.column_stack([xs[columns], ys[rows]])
+
+
+def _window_sums(running: np.ndarray, starts: np.ndarray, length: float) -> np.ndarray:
+    """Differences along axis 0 of a running sum, interpolated so that partly covered pixels count in part."""
+
+    def at(positions: np.ndarray) -> np.ndarray:
+        positions = positions.clip(0, len(running) - 1)
+        whole = np.minimum(positions.astype(int), len(running) - 2)
+        return running[whole] + (positions - whole)[:, None] * (running[whole + 1] - running[whole])
+
+    return at(starts + length) - at(starts)

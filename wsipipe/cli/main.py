@@ -1,0 +1,135 @@
+"""The `wsipipe` command."""
+
+import shlex
+import signal
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+import wsipipe
+from wsipipe import settings
+from wsipipe.cli.display import showing_logs
+from wsipipe.cli.options import options_of
+from wsipipe.errors import UsageError, WsipipeError
+
+COULD_NOT_RUN, USAGE, SOME_SLIDES_FAILED = 1, 2, 3
+_FAILURES_SHOWN = 30
+
+
+class _Stopped(KeyboardInterrupt):
+    """SIGTERM, which a scheduler sends at a job's time limit."""
+
+
+def _stop(*_: object) -> NoReturn:
+    raise _Stopped
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    click.echo(message, err=True)
+    sys.exit(status)
+
+
+def _call(function: str, arguments: dict[str, Any]) -> None:
+    verbose, workspace = arguments.pop("verbose"), arguments["workspace"]
+    if arguments["config"] is None and Path(settings.CONFIG_NAME).exists():
+        arguments["config"] = settings.CONFIG_NAME
+    signal.signal(signal.SIGTERM, _stop)
+    try:
+        with showing_logs(verbose):
+            outcome = getattr(wsipipe, function)(**arguments)
+    except (WsipipeError, OSError) as error:
+        _fail(f"Error: {error}", USAGE if isinstance(error, UsageError) else COULD_NOT_RUN)
+    except KeyboardInterrupt as stop:
+        number = signal.SIGTERM if isinstance(stop, _Stopped) else signal.SIGINT
+        _fail("Stopped. Finished work is kept: run the same command to resume.", 128 + number)
+    failures = sorted(outcome.failed.items())
+    for slide_id, reason in failures[:_FAILURES_SHOWN]:
+        click.echo(f"Failed: {slide_id}: {reason}", err=True)
+    if len(failures) > _FAILURES_SHOWN:
+        click.echo(f"Failed too: {', '.join(slide_id for slide_id, _ in failures[_FAILURES_SHOWN:])}", err=True)
+    for line in outcome.lines:
+        click.echo(line)
+    if outcome.next_command:
+        place = (
+            f" --workspace {shlex.quote(workspace)}" if workspace and "--workspace" not in outcome.next_command else ""
+        )
+        click.echo(f"Next: {outcome.next_command}{place}")
+    sys.exit(SOME_SLIDES_FAILED if failures else 0)
+
+
+class _InOrderOfUse(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(cls=_InOrderOfUse, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="wsipipe", message="wsipipe %(version)s")
+def main() -> None:
+    """From whole-slide images and a label sheet to a classifier and attention heatmaps. For research only.
+
+    \b
+        wsipipe tile slides/
+        wsipipe extract --gpu
+        wsipipe train --labels labels.csv
+        wsipipe heatmap slides/x.svs
+    """
+
+
+def _add(name: str, text: str, *parameters: click.Parameter, function: str | None = None) -> None:
+    common = [
+        click.Option(
+            ["--workspace"],
+            metavar="DIR",
+            help=f"Where results are kept.  [default: $WSIPIPE_WORKSPACE or {settings.DEFAULT_WORKSPACE}]",
+        ),
+        click.Option(["--config"], metavar="FILE", help=f"Settings.  [default: {settings.CONFIG_NAME}, if it exists]"),
+        click.Option(["-v", "--verbose"], is_flag=True, help="Also log details and tracebacks."),
+    ]
+
+    def callback(**arguments: Any) -> None:
+        _call(function or name, arguments)
+
+    main.add_command(click.Command(name, help=text, params=[*parameters, *common], callback=callback))
+
+
+_SLIDES = click.Argument(["slides"], nargs=-1, required=True)
+_add(
+    "tile",
+    "Find tissue and lay a grid of patches on slide files or folders.",
+    _SLIDES,
+    *options_of(settings.TileSettings),
+)
+_add("extract", "Encode every patch with a frozen backbone.", *options_of(settings.ExtractSettings))
+_add("train", "Train and cross-validate a model on the features.", *options_of(settings.TrainSettings))
+_add("heatmap", "Draw a model's attention and evidence over slides.", _SLIDES, *options_of(settings.HeatmapSettings))
+_add(
+    "predict", "Score slides with a model.", click.Argument(["slides"], nargs=-1), *options_of(settings.PredictSettings)
+)
+_add(
+    "run",
+    "Tile, extract, train and draw heatmaps in one go.",
+    _SLIDES,
+    *options_of(*settings.RUN_SECTIONS, leave_out=settings.NOT_FOR_RUN),
+)
+_add("demo", "Draw a small synthetic cohort and run everything on it.", *options_of(settings.DemoSettings))
+_add(
+    "import",
+    "Take in features made by CLAM, TRIDENT or STAMP, or bare .pt tensors.",
+    click.Argument(["folder"]),
+    *options_of(settings.ImportSettings),
+    function="import_features",
+)
+_add(
+    "status",
+    "Account for every slide, feature set and model.",
+    click.Option(["--all", "every_slide"], is_flag=True, help="List each slide."),
+)
+_add(
+    "encoders",
+    "List the encoders, or fetch weights ahead of time.",
+    click.Option(["--fetch"], metavar="NAME", multiple=True, help="Download this encoder's weights."),
+    function="list_encoders",
+)
+_add("view", "Browse slides, predictions and heatmaps in a local page.", *options_of(settings.ViewSettings))

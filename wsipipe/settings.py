@@ -1,0 +1,223 @@
+"""Every option, defined once for the command line, the config file and the Python API."""
+
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from wsipipe.errors import UsageError
+from wsipipe.recipes import Precision
+
+CONFIG_NAME = "wsipipe.toml"
+DEFAULT_WORKSPACE = "wsipipe-out"
+WORKSPACE_MARKER = ".wsipipe"
+DEFAULT_MPP, DEFAULT_SIZE_PX = 0.5, 256
+
+Mpp = Annotated[float, Meta(ge=0.01, le=100)]
+Count = Annotated[int, Meta(ge=1, le=65_536)]
+Overlap = Annotated[float, Meta(ge=0, le=4096)]
+Seed = Annotated[int, Meta(ge=0, lt=2**31)]
+S = TypeVar("S", bound="Settings")
+
+
+def _help(text: str, metavar: str | None = None) -> Meta:
+    return Meta(description=text, title=metavar)
+
+
+Gpu = Annotated[bool, _help("Use the visible GPUs.")]
+Threads = Annotated[Count | None, _help("Cores to use.  [default: all that the job may use]")]
+Shard = Annotated[str | None, _help("Process only share I of N, counting from 0.", "I/N")]
+SlideMpp = Annotated[Mpp | None, _help("Microns per pixel of slides that state none.")]
+MppSheet = Annotated[str | None, _help("Sheet of slide_id and mpp that overrides the slides' own values.", "FILE")]
+Roi = Annotated[str | None, _help("Folder of <slide>.geojson or .xml regions to keep or exclude.", "DIR")]
+Weights = Annotated[str | None, _help("The encoder's weights, instead of downloading them.", "FILE")]
+MovedSlides = Annotated[str | None, _help("Where the slides are now, if they have moved.", "DIR")]
+ModelName = Annotated[str | None, _help("A model's name or folder.  [default: the only model]", "NAME")]
+
+
+class Settings(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class TileSettings(Settings, frozen=True):
+    mpp: Annotated[Mpp | None, _help(f"Microns per pixel of a patch.  [default: {DEFAULT_MPP}]")] = None
+    size: Annotated[
+        Annotated[int, Meta(ge=16, le=4096)] | None,
+        _help(f"Patch side in pixels at --mpp.  [default: {DEFAULT_SIZE_PX}]"),
+    ] = None
+    overlap: Annotated[Overlap, _help("Overlap of neighbours in pixels or, below 1, as a share.")] = 0
+    min_tissue: Annotated[float, Meta(ge=0, le=1), _help("Share of a patch that must be tissue.")] = 0.25
+    keep_ink: Annotated[bool, _help("Do not remove pen marks.")] = False
+    drop_blurred: Annotated[bool, _help("Leave out patches that are out of focus. Reads every patch.")] = False
+    export_patches: Annotated[bool, _help("Also save each patch as a PNG.")] = False
+    slide_mpp: SlideMpp = None
+    mpp_sheet: MppSheet = None
+    roi: Roi = None
+    shard: Shard = None
+    threads: Threads = None
+
+
+class ExtractSettings(Settings, frozen=True):
+    encoder: Annotated[str, _help("A name from `wsipipe encoders`, or any timm name.", "NAME")] = "resnet50"
+    weights: Weights = None
+    precision: Annotated[Precision, _help("auto is half precision where that matches float32.")] = "auto"
+    icc: Annotated[bool, _help("Apply embedded colour profiles.")] = False
+    tiling: Annotated[str | None, _help("The tiling to use, if there are several.", "NAME")] = None
+    gpu: Gpu = False
+    batch_size: Annotated[Count | None, _help("Patches in a batch.  [default: automatic]")] = None
+    compile: Annotated[bool | None, _help("Use torch.compile.  [default: on long GPU runs]")] = None
+    slides: MovedSlides = None
+    shard: Shard = None
+    threads: Threads = None
+
+
+class TrainSettings(Settings, frozen=True):
+    labels: Annotated[
+        str | None, _help("The label sheet.  [default: labels.csv, here or beside the slides]", "FILE")
+    ] = None
+    target: Annotated[str, _help("The column to predict.", "COLUMN")] = "label"
+    task: Annotated[Literal["classification", "regression"], _help("What the target column holds.")] = "classification"
+    time: Annotated[str | None, _help("Train for survival, with this column of follow-up times.", "COLUMN")] = None
+    event: Annotated[str | None, _help("Survival column in which 1 means that the event happened.", "COLUMN")] = None
+    censored: Annotated[str | None, _help("Survival column in which 1 means censored.", "COLUMN")] = None
+    positive: Annotated[str | None, _help("The positive one of two classes.", "CLASS")] = None
+    model: Annotated[
+        Literal["abmil", "mhim", "transmil", "dsmil", "clam", "mean", "max"],
+        _help("The network and its training method."),
+    ] = "abmil"
+    name: Annotated[str | None, _help("The model's name.  [default: --model]", "NAME")] = None
+    recipe: Annotated[Literal["default", "paper"], _help("paper is the published network and schedule.")] = "default"
+    set: Annotated[dict[str, Any], _help("Set a hyperparameter. May be repeated.", "KEY=VALUE")] = {}
+    folds: Annotated[int, Meta(ge=2, le=100), _help("Cross-validation folds.")] = 5
+    repeats: Annotated[int, Meta(ge=1, le=100), _help("Repeats of the cross-validation.")] = 1
+    seed: Annotated[Seed, _help("Seed of the folds and of training.")] = 0
+    group_by: Annotated[Literal["auto", "patient", "site"], _help("What folds keep whole.")] = "auto"
+    pool_patients: Annotated[bool, _help("Pool each patient's slides into one bag.")] = False
+    features: Annotated[str | None, _help("The feature set to use, if there are several.", "NAME")] = None
+    skip_missing: Annotated[bool, _help("Train although some labelled slides still await extraction.")] = False
+    memory_gb: Annotated[
+        Annotated[float, Meta(gt=0, le=1e6)] | None, _help("Memory for bags.  [default: half of the job's]")
+    ] = None
+    overwrite: Annotated[bool, _help("Replace a finished model of this name that has other settings.")] = False
+    gpu: Gpu = False
+    threads: Threads = None
+
+
+class ScoreSettings(Settings, frozen=True):
+    """What `predict` and `heatmap` share."""
+
+    model: ModelName = None
+    gpu: Gpu = False
+    weights: Weights = None
+    slide_mpp: SlideMpp = None
+    mpp_sheet: MppSheet = None
+    roi: Roi = None
+    shard: Shard = None
+    threads: Threads = None
+
+
+class PredictSettings(ScoreSettings, frozen=True):
+    labels: Annotated[str | None, _help("Evaluate the predictions against this sheet.", "FILE")] = None
+    features: Annotated[str | None, _help("Predict this imported feature set instead of slides.", "NAME")] = None
+
+
+class HeatmapSettings(ScoreSettings, frozen=True):
+    overlap: Annotated[Overlap | None, _help("A finer map: overlap in pixels or, below 1, as a share.")] = None
+    annotations: Annotated[str | None, _help("Folder of tumour annotations to score the maps against.", "DIR")] = None
+    picture_px: Annotated[int, Meta(ge=400, le=12_000), _help("Long side of the map in the picture.")] = 1400
+
+
+class ImportSettings(Settings, frozen=True):
+    encoder: Annotated[str | None, _help("The encoder's name, where the files do not give it.", "NAME")] = None
+
+
+class ViewSettings(Settings, frozen=True):
+    model: ModelName = None
+    host: Annotated[str, _help("Address to listen on. There is no login.", "ADDRESS")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65_535), _help("Port to listen on; 0 picks a free one.")] = 8765
+    slides: MovedSlides = None
+
+
+class DemoSettings(Settings, frozen=True):
+    folder: Annotated[str, _help("Where to draw the synthetic slides.", "DIR")] = "wsipipe-demo"
+    encoder: Annotated[str, _help("A name from `wsipipe encoders`, or any timm name.", "NAME")] = "resnet50"
+    weights: Weights = None
+    gpu: Gpu = False
+
+
+SECTIONS: dict[str, type[Settings]] = {
+    "tile": TileSettings,
+    "extract": ExtractSettings,
+    "train": TrainSettings,
+    "heatmap": HeatmapSettings,
+    "predict": PredictSettings,
+    "import": ImportSettings,
+    "view": ViewSettings,
+    "demo": DemoSettings,
+}
+# `run` takes the options of these commands, less those that pick among earlier results or split the work.
+RUN_SECTIONS = (TileSettings, ExtractSettings, TrainSettings)
+NOT_FOR_RUN = ("shard", "slides", "tiling", "features", "skip_missing")
+
+
+def _require_known(keys: Mapping[str, object], known: list[str], where: str) -> None:
+    for key in keys:
+        if key not in known:
+            raise UsageError(
+                f"Unknown setting {key!r}{where}. Use one of: {', '.join(get_close_matches(key, known) or known)}."
+            )
+
+
+def _convert(values: Mapping[str, object], kind: type[S], where: str = "") -> S:
+    _require_known(values, list(kind.__struct_fields__), where)
+    plain = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in values.items()}
+    try:
+        return msgspec.convert(plain, kind, strict=False)
+    except msgspec.ValidationError as error:
+        reason, _, place = str(error).partition(" - at `$.")
+        key = re.split(r"\W", place)[0]
+        raise UsageError(f"Bad value {plain.get(key)!r} for {key.replace('_', '-')}{where}: {reason}.") from None
+
+
+class Config:
+    """A config file's content, checked whole. Without a file it is empty."""
+
+    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        try:
+            content = tomllib.loads(Path(path).read_text("utf-8-sig")) if path else {}
+        except (OSError, ValueError) as error:
+            raise UsageError(f"{path} cannot be read as UTF-8 TOML: {error}. Correct it or remove it.") from None
+        _require_known(content, ["workspace", *SECTIONS], f" in {path}")
+        self.workspace = str(content.pop("workspace", "")) or os.environ.get("WSIPIPE_WORKSPACE") or DEFAULT_WORKSPACE
+        self._given: dict[type[Settings], dict[str, object]] = {}
+        for name, section in content.items():
+            if not isinstance(section, dict):
+                raise UsageError(f"{name!r} in {path} must be a section: write [{name}] with its settings below.")
+            self._given[SECTIONS[name]] = {key.replace("-", "_"): value for key, value in section.items()}
+            _convert(self._given[SECTIONS[name]], SECTIONS[name], f" in [{name}] of {path}")
+
+    def given(self, kind: type[Settings]) -> dict[str, object]:
+        return self._given.get(kind, {})
+
+    def settings(self, kind: type[S], options: Mapping[str, object] | None = None) -> S:
+        """Defaults, then the file, then `options`. An option of None is not given."""
+        values = dict(self.given(kind))
+        for key, value in (options or {}).items():
+            if isinstance(value, dict) and isinstance(configured := values.get(key), dict):
+                values[key] = configured | value
+            elif value is not None:
+                values[key] = value
+        return _convert(values, kind)
+
+
+def overlap_px(overlap: float, size_px: int) -> int:
+    pixels = round(overlap * size_px if overlap < 1 else overlap)
+    if pixels >= size_px:
+        raise UsageError(f"--overlap {overlap:g} must be less than the patch side of {size_px} px.")
+    return pixels

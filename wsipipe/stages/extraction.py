@@ -1,0 +1,75 @@
+"""Makes sure that slides have fresh features under a recipe. Every command that needs them comes here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from wsipipe.errors import WsipipeError
+from wsipipe.recipes import FeatureRecipe
+from wsipipe.stages.intake import KnownSlide
+from wsipipe.stages.tiling import Tiler
+from wsipipe.workspace.batch import Outcome
+from wsipipe.workspace.layout import Workspace
+from wsipipe.workspace.records import FeatureHeader
+from wsipipe.workspace.results import ResultFolder
+
+
+@dataclass(frozen=True)
+class Extractor:
+    workspace: Workspace
+    recipe: FeatureRecipe
+    weights: Path | None
+    gpu: bool
+    threads: int
+    batch_size: int | None = None
+    compile_model: bool | None = None
+    # The weights that a model was trained with
+    required_digest: str | None = None
+
+    @property
+    def features(self) -> ResultFolder[FeatureHeader]:
+        return ResultFolder(self.workspace.folder(self.recipe), FeatureHeader)
+
+    def extract(self, slides: Sequence[KnownSlide], outcome: Outcome) -> str | None:
+        """Tile and encode what is not fresh. Return a sentence on the rate, if anything was encoded."""
+        self.workspace.declare(self.recipe, "derived")
+        features, stale, digests = self.features, [], set()
+        for slide in slides:
+            if header := features.fresh(slide.record):
+                outcome.reused.append(slide.slide_id)
+                digests.add(header.weights_digest)
+            else:
+                stale.append(slide)
+        self._require_same_weights(digests, f"The features in {features.folder}")
+        tiling = Outcome(self.workspace.folder(self.recipe.tiling), failed=outcome.failed)
+        tiled = Tiler(self.workspace, self.recipe.tiling, self.threads).tile(stale, tiling)
+        for slide in stale:
+            if slide.slide_id in outcome.failed:
+                features.write_failure(slide.record, outcome.failed[slide.slide_id])
+        if not tiled:
+            return None
+        if self.recipe.weights_file and not self.weights:
+            raise WsipipeError("The model's encoder was loaded from a file. Give the same file with --weights.")
+
+        # Only now is torch needed, so that a run with nothing to do is quick.
+        from wsipipe.encoders.backbone import load_backbone
+        from wsipipe.stages.devices import find_devices, torch_threads
+        from wsipipe.stages.encoding import Encoding, Hardware
+
+        hardware = Hardware(find_devices(self.gpu), self.threads, self.batch_size, self.compile_model)
+        with torch_threads(self.threads):
+            backbone = load_backbone(self.recipe.encoder, self.weights)
+            self._require_same_weights({backbone.weights_digest, *digests}, f"The weights of {backbone.name}")
+            return Encoding(self.recipe, backbone, hardware, tiling.path, features.folder).run(tiled, outcome)
+
+    def _require_same_weights(self, digests: set[str | None], subject: str) -> None:
+        if self.required_digest and digests - {self.required_digest}:
+            raise WsipipeError(
+                f"{subject} do not match the model: weights_digest differs from {self.required_digest}. "
+                "Give the weights that it was trained with, by --weights and in a new --workspace."
+            )
+        if len(digests) > 1:
+            raise WsipipeError(
+                f"{self.features.folder} would mix two sets of encoder weights: weights_digest differs. "
+                "Restore the earlier weights, or delete that folder to extract everything again."
+            )

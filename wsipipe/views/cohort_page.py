@@ -1,0 +1,44 @@
+"""The page that `tile` writes, for checking a cohort before any features are extracted."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from wsipipe.views.pages import render
+
+_PICTURED = 48
+_BYTES_PER_VALUE = 2
+
+
+class SlideRow(NamedTuple):
+    slide_id: str
+    # "tiled", "no tissue", "failed" or "waiting"
+    status: str
+    remarks: str
+    scanner: str
+    mpp: float | None
+    mpp_source: str
+    tissue_mm2: float
+    patch_count: int
+    doubt: float
+
+
+def feature_bytes(patch_count: int, width: int) -> int:
+    return patch_count * (width * _BYTES_PER_VALUE + 16)
+
+
+def render_cohort_page(title: str, rows: list[SlideRow], encoder_widths: dict[str, int]) -> str:
+    rows = sorted(rows, key=lambda row: (row.status == "tiled", -row.doubt, row.slide_id))
+    patch_count = sum(row.patch_count for row in rows)
+    scanners = Counter(f"{row.scanner}, {row.mpp:.2f} µm/px" for row in rows if row.mpp and row.scanner)
+    return render(
+        "cohort.html",
+        title=title,
+        rows=rows,
+        pictured=[row for row in rows if row.status in ("tiled", "no tissue")][:_PICTURED],
+        problems=[row for row in rows if row.status == "failed"],
+        statuses=Counter(row.status for row in rows),
+        scanners=scanners.most_common(6),
+        patch_count=patch_count,
+        tissue_mm2=sum(row.tissue_mm2 for row in rows),
+        disk_bytes={name: feature_bytes(patch_count, width) for name, width in encoder_widths.items()},
+    )

@@ -1,0 +1,94 @@
+"""HDF5 files of per-slide arrays.
+
+Each starts with a JSON header in HDF5's user block, which other readers skip. Freshness can then be checked
+with one small read, ten times faster than by opening the file as HDF5.
+"""
+
+import io
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import msgspec
+
+from wsipipe.errors import SlideError
+from wsipipe.workspace.files import Stored, atomic, decode
+
+if TYPE_CHECKING:
+    import numpy as np
+
+_MAGIC = b"wsipipe "
+_SIZE_DIGITS = 16
+_BLOCK_BYTES = 2048
+
+
+class Header(Stored, kw_only=True, frozen=True):
+    key: str
+    patch_count: int
+    patch_size_level0: int | None
+
+
+H = TypeVar("H", bound=Header)
+
+
+def write_arrays(path: Path, header: Header, arrays: Mapping[str, "np.ndarray"]) -> None:
+    import h5py
+
+    text = msgspec.json.encode(header)
+    block_bytes = max(_BLOCK_BYTES, 1 << (len(_MAGIC) + _SIZE_DIGITS + len(text)).bit_length())
+    # HDF5 only lays the file out, in memory. Plain writes fill it in: they take no locks, let other threads run,
+    # and fail cleanly on a full disk.
+    layout = io.BytesIO()
+    early = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    early.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    with h5py.File(layout, "w", userblock_size=block_bytes) as file:
+        file.attrs.update(format_version=header.format_version, key=header.key)
+        offsets = {}
+        for name, array in sorted(arrays.items(), key=lambda item: item[1].nbytes):
+            dataset = file.create_dataset(name, array.shape, array.dtype, dcpl=early, fill_time="never")
+            offsets[name] = dataset.id.get_offset() if array.size else 0
+            if name == "coords" and header.patch_size_level0:
+                dataset.attrs["patch_size_level0"] = header.patch_size_level0
+        file.flush()
+        size_bytes = max(file.id.get_filesize(), *(offsets[name] + array.nbytes for name, array in arrays.items()))
+    with atomic(path) as temporary, temporary.open("wb") as output:
+        output.write(layout.getbuffer())
+        for name, array in arrays.items():
+            output.seek(offsets[name])
+            output.write(array.reshape(-1).view("u1").data)
+        output.seek(0)
+        output.write(b"%s%0*d%s" % (_MAGIC, _SIZE_DIGITS, size_bytes, text))
+        output.truncate(size_bytes)
+        os.fsync(output.fileno())
+
+
+def read_header(path: Path, kind: type[H], key: str | None = None) -> H | None:
+    """None unless the file is whole and, where `key` is given, was made from that input."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            block, size_bytes = file.read(_BLOCK_BYTES), os.fstat(file.fileno()).st_size
+            while block.startswith(_MAGIC) and b"\0" not in block and (more := file.read(len(block))):
+                block += more
+    except FileNotFoundError:
+        return None
+    end = len(_MAGIC) + _SIZE_DIGITS
+    if (
+        not block.startswith(_MAGIC)
+        or not block[len(_MAGIC) : end].isdigit()
+        or size_bytes < int(block[len(_MAGIC) : end])
+    ):
+        return None
+    header = decode(block[end:].partition(b"\0")[0], kind, path)
+    return header if header and key in (None, header.key) else None
+
+
+def read_arrays(path: Path, *names: str) -> dict[str, "np.ndarray"]:
+    """Those of the named arrays that the file holds."""
+    import h5py
+
+    try:
+        with h5py.File(path, locking=False) as file:
+            return {name: file[name][()] for name in names if name in file}
+    except (OSError, KeyError) as error:
+        raise SlideError(f"{path} is damaged ({error}). Delete it and run the command that made it again.") from error

@@ -1,0 +1,106 @@
+"""The per-slide loop: shards, failures that cost only their slide, and what a command has to say at its end."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from wsipipe.errors import SlideError, UsageError, WsipipeError
+from wsipipe.progress import Progress
+from wsipipe.resources import run_ahead
+
+log = logging.getLogger(__name__)
+
+_NAMED_AT_MOST = 10
+
+
+class HasSlideId(Protocol):
+    @property
+    def slide_id(self) -> str: ...
+
+
+Item = TypeVar("Item", bound=HasSlideId)
+T = TypeVar("T")
+
+
+@dataclass
+class Outcome:
+    """What a command made. `failed` maps a slide's id to the reason."""
+
+    path: Path
+    lines: list[str] = field(default_factory=list)
+    done: list[str] = field(default_factory=list)
+    reused: list[str] = field(default_factory=list)
+    failed: dict[str, str] = field(default_factory=dict)
+    next_command: str | None = None
+
+    def count(self, slide_id: str, *, reused: bool) -> None:
+        (self.reused if reused else self.done).append(slide_id)
+
+    def tally(self) -> str:
+        counts = ((self.done, "done"), (self.reused, "already up to date"), (self.failed, "failed"))
+        return ", ".join(f"{len(slides):,} {word}" for slides, word in counts if slides) or "nothing to do"
+
+    def name_all(self, heading: str, names: Iterable[str]) -> None:
+        """Add a line that counts and lists the names, if there are any."""
+        if listed := list(names):
+            self.lines.append(f"{heading} ({len(listed):,}): {some_of(listed)}")
+
+
+def some_of(names: Sequence[str]) -> str:
+    more = len(names) - _NAMED_AT_MOST
+    return ", ".join(names[:_NAMED_AT_MOST]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def in_shard(items: Iterable[Item], shard: str | None) -> list[Item]:
+    if shard is None:
+        return list(items)
+    match = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", shard)
+    if not match or int(match[1]) >= int(match[2]):
+        raise UsageError(f"--shard {shard} must be I/N with I from 0 to N-1, such as 0/4.")
+    index, count = int(match[1]), int(match[2])
+    return [
+        item for item in items if int.from_bytes(hashlib.sha256(item.slide_id.encode()).digest()[:8]) % count == index
+    ]
+
+
+def failure_reason(slide_id: str, error: Exception) -> str:
+    """Describe an error that concerns one slide. One that would hit every slide, like a full disk, is raised again."""
+    if isinstance(error, SlideError):
+        return str(error)
+    if isinstance(error, WsipipeError):
+        raise error
+    log.debug("%s failed", slide_id, exc_info=error)
+    return (
+        f"{slide_id} could not be processed ({type(error).__name__}: {error}). Check that it opens in a slide viewer."
+    )
+
+
+def for_each_slide(
+    title: str, items: Sequence[Item], work: Callable[[Item], T], outcome: Outcome, threads: int = 1
+) -> Iterator[tuple[Item, T]]:
+    """Yield each item with its result, in order. Failures go to `outcome` and the rest carry on."""
+    progress = Progress(title, len(items), "slides")
+
+    def attempt(item: Item) -> T | Exception:
+        try:
+            return work(item)
+        except Exception as error:
+            return error
+
+    pool = ThreadPoolExecutor(threads)
+    try:
+        futures = run_ahead((pool.submit(attempt, item) for item in items), 8 * threads)
+        results = map(attempt, items) if threads == 1 else (future.result() for future in futures)
+        for item, result in zip(items, results, strict=True):
+            progress.advance()
+            if isinstance(result, Exception):
+                outcome.failed[item.slide_id] = failure_reason(item.slide_id, result)
+            else:
+                yield item, result
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,93 @@
+"""Atomic writes, and JSON files that carry their format version."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from wsipipe.errors import WsipipeError
+
+FORMAT_VERSION = 1
+
+
+class Stored(msgspec.Struct, kw_only=True, frozen=True):
+    format_version: int = FORMAT_VERSION
+
+
+T = TypeVar("T", bound=Stored)
+
+
+def _hidden_sibling(path: Path) -> Path:
+    return path.with_name(f".{uuid.uuid4().hex}.tmp")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    elif path.exists():
+        path.unlink(missing_ok=True)
+
+
+def replace_folder(new: Path, path: Path) -> None:
+    old = _hidden_sibling(path)
+    if path.exists():
+        path.rename(old)
+    new.rename(path)
+    remove(old)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a hidden name for a new file or folder, which becomes `path` only if the block ends well."""
+    temporary = _hidden_sibling(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield temporary
+        if temporary.is_dir():
+            replace_folder(temporary, path)
+        else:
+            temporary.replace(path)
+    except OSError as error:
+        raise WsipipeError(
+            f"Cannot write {path}: {error.strerror or error}. Free some space or choose another --workspace, "
+            "then run the command again; finished work is kept."
+        ) from error
+    finally:
+        remove(temporary)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic(path) as temporary:
+        temporary.write_bytes(content)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_bytes(path, msgspec.json.format(msgspec.json.encode(value), indent=1))
+
+
+def decode(content: bytes, kind: type[T], path: Path) -> T | None:
+    """None if the content is damaged, so that it is made again."""
+    try:
+        if (version := msgspec.json.decode(content, type=Stored).format_version) > FORMAT_VERSION:
+            raise WsipipeError(f"{path} has format {version}, from a newer wsipipe. Upgrade wsipipe to read it.")
+        return msgspec.json.decode(content, type=kind)
+    except msgspec.DecodeError:
+        return None
+
+
+def read_json(path: Path, kind: type[T]) -> T | None:
+    try:
+        return decode(path.read_bytes(), kind, path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def stems(folder: Path, suffix: str) -> list[str]:
+    """The sorted names, less the suffix, of a folder's files that end in it."""
+    names = os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208 - far quicker than Path objects
+    return sorted(name.removesuffix(suffix) for name in names if name.endswith(suffix) and not name.startswith("._"))

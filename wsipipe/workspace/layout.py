@@ -1,0 +1,109 @@
+"""Where things lie in a workspace, and which one a command means."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Generic, Literal, TypeVar
+
+from wsipipe.errors import WsipipeError
+from wsipipe.recipes import AnyFeatureRecipe, TilingRecipe
+from wsipipe.settings import WORKSPACE_MARKER, Config
+from wsipipe.workspace.files import Stored, read_json, write_bytes, write_json
+
+R = TypeVar("R", TilingRecipe, AnyFeatureRecipe)
+
+# Why a recipe's folder exists: it was needed on the way to something else, it is the default, or it was asked for.
+Origin = Literal["derived", "default", "chosen"]
+_RANK = {"derived": 0, "default": 1, "chosen": 2}
+_RECIPE_FILE = "recipe.json"
+
+
+class RecipeFile(Stored, Generic[R], frozen=True):
+    recipe: R
+    origin: Origin
+
+
+class Workspace:
+    """A folder of tiles, features, models, heatmaps and predictions. Opening one writes nothing."""
+
+    def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
+        self.root = Path(root or Config(None).workspace).expanduser()
+
+    def __repr__(self) -> str:
+        return f"Workspace({str(self.root)!r})"
+
+    def __fspath__(self) -> str:
+        return str(self.root)
+
+    def create(self) -> None:
+        # The marker keeps a workspace's own pictures out of any search for slides.
+        if not (marker := self.root / WORKSPACE_MARKER).exists():
+            write_bytes(marker, b"")
+
+    @property
+    def slides_folder(self) -> Path:
+        return self.root / "slides"
+
+    @property
+    def regions_folder(self) -> Path:
+        return self.root / "regions"
+
+    def folder(self, recipe: TilingRecipe | AnyFeatureRecipe) -> Path:
+        return self.root / ("tiles" if isinstance(recipe, TilingRecipe) else "features") / recipe.name
+
+    def patches_folder(self, recipe: TilingRecipe) -> Path:
+        return self.root / "patches" / recipe.name
+
+    def model_folder(self, name: str) -> Path:
+        return self.root / "models" / name
+
+    def heatmaps_folder(self, model_name: str) -> Path:
+        return self.root / "heatmaps" / model_name
+
+    def predictions_folder(self, model_name: str) -> Path:
+        return self.root / "predictions" / model_name
+
+    def declare(self, recipe: TilingRecipe | AnyFeatureRecipe, origin: Origin) -> Path:
+        """Make a recipe's folder, and return it."""
+        self.create()
+        path = self.folder(recipe) / _RECIPE_FILE
+        known = read_json(path, RecipeFile[type(recipe)])  # type: ignore[misc]
+        if known is None or _RANK[known.origin] < _RANK[origin]:
+            write_json(path, RecipeFile(recipe, origin))  # type: ignore[type-var]
+        return path.parent
+
+    def tilings(self) -> dict[str, RecipeFile[TilingRecipe]]:
+        return self._recipes("tiles", lambda path: read_json(path, RecipeFile[TilingRecipe]))
+
+    def feature_sets(self) -> dict[str, RecipeFile[AnyFeatureRecipe]]:
+        return self._recipes("features", lambda path: read_json(path, RecipeFile[AnyFeatureRecipe]))
+
+    def models(self) -> list[str]:
+        files = (self.root / "models").glob("*/model.json")
+        return sorted(file.parent.name for file in files if not file.parent.name.startswith("."))
+
+    def _recipes(self, kind: str, read: Callable[[Path], RecipeFile[R] | None]) -> dict[str, RecipeFile[R]]:
+        paths = sorted((self.root / kind).glob(f"*/{_RECIPE_FILE}"))
+        return {path.parent.name: found for path in paths if (found := read(path))}
+
+    def choose(
+        self, names: Iterable[str], wanted: str | None, *, flag: str, made_by: str, configured: str | None = None
+    ) -> str:
+        """The name that `wanted` is or begins; else the only one; else the configured one. Never the newest."""
+        names = list(names)
+
+        def matching(start: str) -> list[str]:
+            exact = [name for name in names if start.lower() in (name.lower(), name.rpartition("-")[0].lower())]
+            return [start] if start in names else exact or [name for name in names if name.startswith(start)]
+
+        choices = matching(wanted) if wanted else names
+        if len(choices) > 1 and configured and len(preferred := set(matching(configured)) & set(choices)) == 1:
+            return preferred.pop()
+        if len(choices) == 1:
+            return choices[0]
+        if not names:
+            raise WsipipeError(f"{self.root} has no {flag[2:]} yet. Run `{made_by}` first, or give --workspace.")
+        problem = "has several to choose from" if choices else f"has none named {wanted!r}"
+        raise WsipipeError(
+            f"{self.root} {problem}. Add one of:" + "".join(f"\n  {flag} {name}" for name in choices or names)
+        )
