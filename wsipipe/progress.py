@@ -15,6 +15,7 @@ class Progress:
     def __init__(self, title: str, total: int, unit: str) -> None:
         self.title, self.total, self.unit = title, total, unit
         self.done = 0
+        self._remark = ""
         self._started = self._reported = time.monotonic()
         self._report()
 
@@ -31,8 +32,14 @@ class Progress:
         if count and (self.finished or time.monotonic() - self._reported >= _REPORT_EVERY_S):
             self._report()
 
+    def remark(self, text: str) -> None:
+        """Say how a long piece of the work is going."""
+        self._remark = f" ({text})"
+        if time.monotonic() - self._reported >= _REPORT_EVERY_S:
+            self._report()
+
     def describe(self) -> str:
-        counts = f"{self.done:,}/{self.total:,} {self.unit}"
+        counts = f"{self.done:,}/{self.total:,} {self.unit}{'' if self.finished else self._remark}"
         if not self.done:
             return counts
         rate = self.done / self.elapsed_s

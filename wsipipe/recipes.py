@@ -74,6 +74,7 @@ class ImportedRecipe(msgspec.Struct, frozen=True, tag="imported"):
     """Features that another tool made, with what its files say about them."""
 
     tool: str
+    # Each is empty where the files do not state it.
     encoder: str
     patch: str
     width: int

@@ -77,6 +77,8 @@ class Cohort(Struct, frozen=True):
     exclusions: tuple[Exclusion, ...] = ()
     notes: tuple[str, ...] = ()
     pooled: bool = False
+    # The case_id of each row that gave no bag, by the row's slide id. None if the sheet labels patients, not slides.
+    spare_rows: dict[str, str] | None = {}
 
 
 class Fold(Struct, frozen=True):

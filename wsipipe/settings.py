@@ -17,6 +17,7 @@ from wsipipe.recipes import Precision
 CONFIG_NAME = "wsipipe.toml"
 DEFAULT_WORKSPACE = "wsipipe-out"
 WORKSPACE_MARKER = ".wsipipe"
+SYNTHETIC_PREFIX = "synthetic-"  # of the demo's slide ids
 DEFAULT_MPP, DEFAULT_SIZE_PX = 0.5, 256
 
 Mpp = Annotated[float, Meta(ge=0.01, le=100)]
@@ -130,7 +131,7 @@ class PredictSettings(ScoreSettings, frozen=True):
 class HeatmapSettings(ScoreSettings, frozen=True):
     overlap: Annotated[Overlap | None, _help("A finer map: overlap in pixels or, below 1, as a share.")] = None
     annotations: Annotated[str | None, _help("Folder of tumour annotations to score the maps against.", "DIR")] = None
-    picture_px: Annotated[int, Meta(ge=400, le=12_000), _help("Long side of the map in the picture.")] = 1400
+    picture_px: Annotated[int, Meta(ge=400, le=12_000), _help("Long side of the map in the picture.")] = 1200
 
 
 class ImportSettings(Settings, frozen=True):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from wsipipe.cohort.cells import is_missing, missing_cells, text_key
 from wsipipe.cohort.groups import link
-from wsipipe.cohort.ids import id_key, tcga_patient, tcga_site
+from wsipipe.cohort.ids import bare_id, id_key, tcga_patient, tcga_site
 from wsipipe.cohort.matching import match_rows
 from wsipipe.cohort.sheets import Sheet, read_sheet
 from wsipipe.cohort.targets import read_target, target_columns
@@ -58,7 +58,15 @@ def load_cohort(
     exclusions += [Exclusion(bag.name, TRAINED_ON) for bag in bags if bag.group in seen]
     bags = [bag for bag in bags if bag.group not in seen]
     pooled = _pool(path, bags) if pool_patients else bags
-    return Cohort(path.name, target, tuple(pooled), tuple(exclusions), tuple(notes), pool_patients)
+    spare = _spare_rows(sheet, {row for rows in labelled.values() for row in rows}, {bag.case_id for bag in bags})
+    return Cohort(path.name, target, tuple(pooled), tuple(exclusions), tuple(notes), pool_patients, spare)
+
+
+def _spare_rows(sheet: Sheet, used: set[int], cases: set[str]) -> dict[str, str] | None:
+    if not sheet.has("slide_id"):
+        return None
+    rows = enumerate(zip(sheet.column("slide_id"), _one_spelling(sheet.column("case_id")), strict=True))
+    return {id_key(bare_id(cell)): case for row, (cell, case) in rows if case and case in cases and row not in used}
 
 
 def _nothing_left(path: Path, exclusions: list[Exclusion]) -> WsipipeError:

@@ -1,8 +1,9 @@
 """A few plain lines for the terminal."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
-from wsipipe.results import METRIC_TITLES, Cohort, Evaluation, counted, format_number, format_p_value
+from wsipipe.results import METRIC_TITLES, Cohort, Comparison, Evaluation, SiteAudit, counted, format_number, format_p_value
 
 _NAMES_SHOWN = 5
 
@@ -39,3 +40,12 @@ def summary_lines(evaluation: Evaluation) -> list[str]:
     if evaluation.details.kaplan_meier:
         lines.append(f"High against low risk: log-rank {format_p_value(evaluation.details.log_rank_p)}")
     return lines
+
+
+def finding_lines(audit: SiteAudit | None, comparisons: Sequence[Comparison]) -> list[str]:
+    lines = [f"{'Warning' if audit.confounded else 'Sites'}: {audit.sentence}"] if audit else []
+    return lines + [
+        f"Against {paired.other}: {METRIC_TITLES[paired.metric]} differs by {paired.difference}, "
+        f"{format_p_value(paired.p_value)}"
+        for paired in comparisons
+    ]

@@ -25,7 +25,7 @@ def _chosen_tiling(space: Workspace, settings: ExtractSettings, config: Config) 
     return tilings[name]
 
 
-def _grid_for_encoder(tiling: RecipeFile[TilingRecipe], encoder: str) -> TilingRecipe:
+def grid_for_encoder(tiling: RecipeFile[TilingRecipe], encoder: str) -> TilingRecipe:
     """Unless the user chose a grid, an encoder gets the patch size that it was made for."""
     recipe = tiling.recipe
     if tiling.origin != "default" or encoder not in ENCODERS:
@@ -42,7 +42,7 @@ def extract(*, workspace: PathLike | None = None, config: PathLike | None = None
     tiling, encoder = _chosen_tiling(space, settings, configured), encoder_recipe(settings.encoder)
     weights = existing(settings.weights, "--weights") if settings.weights else None
     recipe = FeatureRecipe(
-        _grid_for_encoder(tiling, encoder.name),
+        grid_for_encoder(tiling, encoder.name),
         encoder,
         settings.precision,
         settings.icc,

@@ -12,7 +12,7 @@ from wsipipe.stages.intake import Intake, same_content
 from wsipipe.stages.tiling import TiledSlide, Tiler, no_tissue_reason
 from wsipipe.views.cohort_page import SlideRow, render_cohort_page
 from wsipipe.workspace.batch import Outcome, for_each_slide, in_shard
-from wsipipe.workspace.files import remove
+from wsipipe.workspace.files import remove, write_bytes
 from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.records import SlideRecord, TileHeader, cohort_records, record_path
 from wsipipe.workspace.results import ResultFolder, rebuild
@@ -100,7 +100,7 @@ def slide_row(tiles: ResultFolder[TileHeader], record: SlideRecord) -> SlideRow:
 def _write_cohort_page(space: Workspace, recipe: TilingRecipe, tiles: ResultFolder[TileHeader]) -> list[SlideRecord]:
     records: list[SlideRecord] = []
 
-    def render() -> str:
+    def write() -> None:
         records.clear()
         for record in cohort_records(space):
             # A file that never opened and is now gone, like a download that has finished, is forgotten.
@@ -110,7 +110,8 @@ def _write_cohort_page(space: Workspace, recipe: TilingRecipe, tiles: ResultFold
                 records.append(record)
         title = f"Patches of {recipe.size_px} px at {recipe.mpp:g} µm/px ({recipe.side_um:g} µm) · {recipe.name}"
         widths = {name: ENCODERS[name].width for name in _SIZED_ENCODERS}
-        return render_cohort_page(title, [slide_row(tiles, record) for record in records], widths)
+        page = render_cohort_page(title, [slide_row(tiles, record) for record in records], widths)
+        write_bytes(tiles.folder / "index.html", page.encode())
 
-    rebuild(tiles.folder / "index.html", tiles.folder, render)
+    rebuild(tiles.folder, write)
     return records

@@ -6,9 +6,10 @@ with one small read, ten times faster than by opening the file as HDF5.
 
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
@@ -85,10 +86,22 @@ def read_header(path: Path, kind: type[H], key: str | None = None) -> H | None:
 
 def read_arrays(path: Path, *names: str) -> dict[str, "np.ndarray"]:
     """Those of the named arrays that the file holds."""
+    with _opened(path) as file:
+        return {name: file[name][()] for name in names if name in file}
+
+
+def array_offset(path: Path, name: str) -> int:
+    """Where an array's bytes start in the file. They are contiguous."""
+    with _opened(path) as file:
+        return int(file[name].id.get_offset())
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     import h5py
 
     try:
         with h5py.File(path, locking=False) as file:
-            return {name: file[name][()] for name in names if name in file}
+            yield file
     except (OSError, KeyError) as error:
         raise SlideError(f"{path} is damaged ({error}). Delete it and run the command that made it again.") from error

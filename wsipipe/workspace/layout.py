@@ -63,6 +63,9 @@ class Workspace:
     def predictions_folder(self, model_name: str) -> Path:
         return self.root / "predictions" / model_name
 
+    def predictions_table(self, model_name: str) -> Path:
+        return self.root / "predictions" / f"{model_name}.csv"
+
     def declare(self, recipe: TilingRecipe | AnyFeatureRecipe, origin: Origin) -> Path:
         """Make a recipe's folder, and return it."""
         self.create()

@@ -98,5 +98,7 @@ class FeatureHeader(Header, kw_only=True, frozen=True):
     width: int
     weights_digest: str | None = None
     damaged_patches: int = 0
+    # Set where imported coordinates are in microns, as `coords_um`
+    patch_size_um: float | None = None
     # Device, precision, threads and library versions: recorded, and not part of the key
     made_with: dict[str, str | int] = {}

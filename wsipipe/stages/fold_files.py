@@ -1,0 +1,31 @@
+"""One fold's weights as a safetensors file, whose metadata says what they were trained on and how they did."""
+
+from pathlib import Path
+
+import msgspec
+import safetensors
+import safetensors.torch
+import torch
+
+from wsipipe.workspace.files import atomic, decode
+from wsipipe.workspace.models import FoldResult
+
+State = dict[str, torch.Tensor]
+
+
+def write_fold(path: Path, state: State, result: FoldResult) -> None:
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
+    with atomic(path) as temporary:
+        temporary.write_bytes(safetensors.torch.save(tensors, {"wsipipe": msgspec.json.encode(result).decode()}))
+
+
+def read_fold(path: Path, key: str) -> tuple[State, FoldResult] | None:
+    """None unless the file is whole and belongs to the model with this key."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            result = decode((file.metadata() or {}).get("wsipipe", "").encode(), FoldResult, path)
+            if result is None or result.key != key:
+                return None
+            return {name: file.get_tensor(name).clone() for name in file.keys()}, result  # noqa: SIM118
+    except (OSError, safetensors.SafetensorError):
+        return None

@@ -1,0 +1,88 @@
+"""Trains a study's folds, keeping each as it finishes."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import torch
+
+from wsipipe.cohort.calibration import fit_calibration, probabilities
+from wsipipe.mil.bags import BagStore
+from wsipipe.mil.config import Hyperparameters
+from wsipipe.mil.explain import predict
+from wsipipe.mil.fold import EpochRecord
+from wsipipe.mil.training import fit
+from wsipipe.progress import Progress
+from wsipipe.recipes import digest
+from wsipipe.results import Cohort, Fold, HeldOut, format_number
+from wsipipe.stages.fold_files import State, read_fold, write_fold
+from wsipipe.stages.study import Study
+from wsipipe.workspace.bag_files import BagFiles
+from wsipipe.workspace.models import Epoch, FoldResult, fold_path
+
+log = logging.getLogger(__name__)
+
+
+def _targets(cohort: Cohort) -> np.ndarray:
+    values = np.array([bag.value for bag in cohort.bags])
+    if cohort.target.task == "survival":
+        return np.column_stack([values, [bag.event for bag in cohort.bags]])
+    return values.astype(np.int64) if cohort.target.classes else values
+
+
+class Training:
+    def __init__(self, study: Study, memory_budget_bytes: int, device: torch.device) -> None:
+        self._study = study
+        self._store = BagStore(BagFiles(study.files), memory_budget_bytes, device)
+
+    def run(self, checkpoints: Path, finished: Path) -> list[tuple[State, FoldResult]]:
+        """Return every fold, training those that neither folder holds."""
+        key, folds = self._study.key, self._study.plan.folds
+        done = {}
+        for index in range(len(folds)):
+            if kept := read_fold(fold_path(checkpoints, index), key) or read_fold(fold_path(finished, index), key):
+                done[index] = kept
+        if done:
+            log.info("Reusing %d of %d folds from an earlier run.", len(done), len(folds))
+        progress = Progress("Training", len(folds) - len(done), "folds")
+        for index, fold in enumerate(folds):
+            if index not in done:
+                done[index] = self._train(fold, progress)
+                write_fold(fold_path(checkpoints, index), *done[index])
+                progress.advance()
+        return [done[index] for index in range(len(folds))]
+
+    def _train(self, fold: Fold, progress: Progress) -> tuple[State, FoldResult]:
+        cohort, recipe = self._study.cohort, self._study.recipe
+
+        def report(epoch: EpochRecord) -> None:
+            progress.remark(f"{epoch.stage} epoch {epoch.epoch}, validation loss {format_number(epoch.val_loss)}")
+
+        network, history = fit(
+            self._store,
+            _targets(cohort),
+            fold.train,
+            fold.val,
+            task=cohort.target.task,
+            class_count=len(cohort.target.classes),
+            hp=msgspec.convert(recipe.hyperparameters, Hyperparameters),
+            seed=int(digest(recipe.seed, fold.repeat, fold.fold)[:8], 16),
+            on_epoch=report,
+        )
+
+        def outputs(bags: Sequence[int]) -> np.ndarray:
+            return np.stack([predict(network, self._store.read(bag)) for bag in bags])
+
+        calibration = fit_calibration(outputs(fold.val), cohort, fold) if cohort.target.classes else None
+        scores = probabilities(outputs(fold.test), calibration) if calibration else outputs(fold.test)
+        names, shares = [cohort.bags[bag].name for bag in fold.test], calibration.class_shares if calibration else ()
+        held_out = HeldOut(names, scores.tolist(), shares, fold.repeat, fold.fold)
+        epochs = msgspec.convert([msgspec.structs.astuple(epoch) for epoch in history], list[Epoch])
+        return network.state_dict(), FoldResult(self._study.key, calibration, held_out, epochs)
+
+    def mean_features(self) -> np.ndarray:
+        """[bags, width]"""
+        bags = range(len(self._study.files))
+        return np.stack([self._store.read(bag).mean(0, dtype=torch.float32).cpu().numpy() for bag in bags])

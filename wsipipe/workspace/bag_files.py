@@ -1,0 +1,46 @@
+"""Reads stored features as bags: whole, or only the rows that a training step has drawn."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from wsipipe.errors import SlideError
+from wsipipe.workspace.arrays import array_offset
+from wsipipe.workspace.features import FeatureFile
+
+
+class BagFiles:
+    """Each bag is one or more feature files, end to end. No file is kept open."""
+
+    def __init__(self, bags: Sequence[Sequence[FeatureFile]]) -> None:
+        self._bags = bags
+        self._offsets: dict[str, int] = {}
+        self.sizes = [sum(file.header.patch_count for file in files) for files in bags]
+        self.width = bags[0][0].header.width
+
+    def read(self, index: int, rows: np.ndarray | None = None) -> np.ndarray:
+        features = np.empty((self.sizes[index] if rows is None else len(rows), self.width), np.float16)
+        start = 0
+        for file in self._bags[index]:
+            end = start + file.header.patch_count
+            if rows is None:
+                self._fill(file, [0], [features[start:end]])
+            else:
+                first, last = np.searchsorted(rows, (start, end))
+                self._fill(file, (rows[first:last] - start).tolist(), list(features[first:last]))
+            start = end
+        return features
+
+    def _fill(self, file: FeatureFile, first_rows: list[int], buffers: list[np.ndarray]) -> None:
+        name = os.fspath(file.path)
+        if name not in self._offsets:
+            self._offsets[name] = array_offset(file.path, "features")
+        with file.path.open("rb", buffering=0) as stream:
+            for row, buffer in zip(first_rows, buffers, strict=True):
+                stream.seek(self._offsets[name] + row * self.width * buffer.itemsize)
+                left = buffer.data.cast("B")
+                while left and (count := stream.readinto(left)):  # one read gives at most 2 GB
+                    left = left[count:]
+                if left:
+                    raise SlideError(f"{file.path} changed while it was being read. Run the command again.")

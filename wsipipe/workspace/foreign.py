@@ -1,0 +1,129 @@
+"""Reads the feature files of CLAM, TRIDENT and STAMP, and bare PyTorch tensors."""
+
+import pickle
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from wsipipe.errors import SlideError
+from wsipipe.recipes import ImportedRecipe
+
+_FLOAT16 = np.finfo(np.float16)
+_STAMP_SIZE_UM, _STAMP_HISTORIC_STEP = 256.0, 224
+
+
+class Foreign(NamedTuple):
+    features: np.ndarray
+    # "coords" in level-0 pixels, or "coords_um", or neither
+    places: dict[str, np.ndarray]
+    patch_size_level0: int | None = None
+    patch_size_um: float | None = None
+
+
+@contextmanager
+def _hdf5(path: Path) -> Iterator[Any]:
+    try:
+        with h5py.File(path, locking=False) as file:
+            yield file
+    except OSError as error:
+        raise SlideError(f"{path} is truncated or is not HDF5 ({error}). Copy or extract it again.") from error
+
+
+def _text(value: object) -> str:
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    return "" if text == "None" else text
+
+
+def _tensor(path: Path) -> np.ndarray:
+    import torch  # slow to import, and only these files need it
+
+    try:
+        tensor = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
+        raise SlideError(
+            f"{path} is damaged, or holds objects that are unsafe to load. Save it with torch.save(tensor, ...)."
+        ) from error
+    if not isinstance(tensor, torch.Tensor):
+        raise SlideError(f"{path} holds a {type(tensor).__name__}. Save the [patches, features] tensor alone.")
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
+
+
+def _width(path: Path, shape: tuple[int, ...]) -> int:
+    if len(shape) != 2 or not all(shape):
+        raise SlideError(f"{path} holds features of shape {list(shape)}. They must be [patches, features], and not empty.")
+    return shape[1]
+
+
+def recipe_of(path: Path) -> ImportedRecipe | None:
+    """What the file says about its features. None if it holds none for patches, as a file of coordinates does."""
+    if path.suffix.lower() == ".pt":
+        return ImportedRecipe("PyTorch", "", "", _width(path, _tensor(path).shape))
+    with _hdf5(path) as file:
+        if "feats" in file:
+            if _text(file.attrs.get("feat_type", "tile")) != "tile":
+                return None
+            encoder, patch = _text(file.attrs.get("extractor", "")), f"{_stamp_size_um(file):g} µm patches"
+            return ImportedRecipe("STAMP", encoder, patch, _width(path, file["feats"].shape))
+        if "features" not in file or path.parent.name.startswith("slide_features_"):
+            return None
+        width, stated = _width(path, file["features"].shape), file["coords"].attrs if "coords" in file else {}
+        if "patch_size_level0" not in stated:
+            return ImportedRecipe("CLAM", "", "", width)
+        size, power, overlap = (_text(stated.get(name)) for name in ("patch_size", "target_magnification", "overlap"))
+        patch = f"{size} px patches at {power}x overlapping by {overlap or 0} px" if size and power else ""
+        return ImportedRecipe("TRIDENT", _text(file["features"].attrs.get("encoder", "")), patch, width)
+
+
+def _stamp_size_um(file: Any) -> float:
+    return float(file.attrs.get("tile_size_um", file.attrs.get("tile_size", _STAMP_SIZE_UM)))
+
+
+def _step(coords: np.ndarray) -> float | None:
+    """The commonest distance between neighbours in a row or column."""
+    steps = []
+    for along, across in (coords.T, coords.T[::-1]):
+        order = np.lexsort((along, across))
+        steps.append(np.diff(along[order])[np.diff(across[order]) == 0])
+    values, counts = np.unique((found := np.concatenate(steps).round(1))[found > 0], return_counts=True)
+    return float(values[counts.argmax()]) if len(values) else None
+
+
+def _clam_patch_size(patches_path: Path | None) -> int | None:
+    if patches_path is None:
+        return None
+    with _hdf5(patches_path) as file:
+        stated = file["coords"].attrs if "coords" in file else {}
+        return int(stated["patch_size"]) * int(np.ravel(stated["downsample"])[0]) if "downsample" in stated else None
+
+
+def _as_float16(path: Path, features: np.ndarray) -> np.ndarray:
+    if features.dtype.kind not in "fiub" or not np.isfinite(largest := max(float(features.max()), -float(features.min()))):
+        raise SlideError(f"{path} has features that are not finite numbers. Extract them again.")
+    if largest > float(_FLOAT16.max) or 0 < largest < 16 * float(_FLOAT16.smallest_normal):
+        raise SlideError(f"{path} has features up to {largest:.3g}, which float16 cannot hold. Rescale them.")
+    return np.ascontiguousarray(features, np.float16)
+
+
+def read_foreign(path: Path, patches_path: Path | None) -> Foreign:
+    """`patches_path` is CLAM's file of coordinates for the slide, which alone states the patch size."""
+    if path.suffix.lower() == ".pt":
+        return Foreign(_as_float16(path, _tensor(path)), {})
+    with _hdf5(path) as file:
+        features = _as_float16(path, file["feats" if "feats" in file else "features"][()])
+        if "coords" not in file:
+            return Foreign(features, {})
+        coords = np.asarray(file["coords"], float)
+        if coords.shape != (len(features), 2) or not np.isfinite(coords).all():
+            raise SlideError(f"{path} has {len(features):,} patches but coords of shape {coords.shape}. Extract it again.")
+        if "feats" in file:
+            stated = "tile_size_um" in file.attrs or "tile_size" in file.attrs
+            historic = not stated and round(_step(coords) or 0) == _STAMP_HISTORIC_STEP
+            scale = _STAMP_SIZE_UM / _STAMP_HISTORIC_STEP if historic else 1
+            return Foreign(features, {"coords_um": coords * scale}, patch_size_um=_stamp_size_um(file))
+        size_px = _text(file["coords"].attrs.get("patch_size_level0")) or _clam_patch_size(patches_path) or _step(coords)
+        return Foreign(features, {"coords": coords.round().astype(np.int64)}, round(float(size_px)) if size_px else None)
