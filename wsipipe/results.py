@@ -1,7 +1,9 @@
 """Cohorts, folds and their statistics as plain values: `cohort` makes them, `views` draws them, JSON stores them."""
 
+from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
 from msgspec import Struct
 
 Task = Literal["classification", "regression", "survival"]
@@ -32,6 +34,11 @@ def format_number(value: float | None) -> str:
 
 def format_p_value(value: float | None) -> str:
     return "p undefined" if value is None else "p < 0.001" if value < 0.001 else f"p = {value:.3f}"
+
+
+def decide(probabilities: Sequence[float] | np.ndarray, class_shares: Sequence[float] | np.ndarray) -> np.ndarray:
+    """The class whose probability most exceeds its share of the training set. This maximises balanced accuracy."""
+    return np.divide(probabilities, class_shares).argmax(-1)
 
 
 def counted(count: int, noun: str) -> str:

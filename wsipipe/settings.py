@@ -167,7 +167,7 @@ RUN_SECTIONS = (TileSettings, ExtractSettings, TrainSettings)
 NOT_FOR_RUN = ("shard", "slides", "tiling", "features", "skip_missing")
 
 
-def _require_known(keys: Mapping[str, object], known: list[str], where: str) -> None:
+def require_known(keys: Mapping[str, object], known: list[str], where: str = "") -> None:
     for key in keys:
         if key not in known:
             raise UsageError(
@@ -176,7 +176,7 @@ def _require_known(keys: Mapping[str, object], known: list[str], where: str) -> 
 
 
 def _convert(values: Mapping[str, object], kind: type[S], where: str = "") -> S:
-    _require_known(values, list(kind.__struct_fields__), where)
+    require_known(values, list(kind.__struct_fields__), where)
     plain = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in values.items()}
     try:
         return msgspec.convert(plain, kind, strict=False)
@@ -194,7 +194,7 @@ class Config:
             content = tomllib.loads(Path(path).read_text("utf-8-sig")) if path else {}
         except (OSError, ValueError) as error:
             raise UsageError(f"{path} cannot be read as UTF-8 TOML: {error}. Correct it or remove it.") from None
-        _require_known(content, ["workspace", *SECTIONS], f" in {path}")
+        require_known(content, ["workspace", *SECTIONS], f" in {path}")
         self.workspace = str(content.pop("workspace", "")) or os.environ.get("WSIPIPE_WORKSPACE") or DEFAULT_WORKSPACE
         self._given: dict[type[Settings], dict[str, object]] = {}
         for name, section in content.items():

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tests.cohort.made import make_cohort
-from wsipipe.cohort.calibration import decide, fit_calibration, mean_class_shares, probabilities
-from wsipipe.results import Calibration, Fold
+from wsipipe.cohort.calibration import fit_calibration, mean_class_shares, probabilities
+from wsipipe.results import Calibration, Fold, decide
 
 
 def fit(margins, labels):

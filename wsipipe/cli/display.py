@@ -25,11 +25,11 @@ class _Display(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         progress = getattr(record, "progress", None)
-        if progress is None:
+        if not isinstance(progress, Progress):
             prefix = "Warning: " if record.levelno >= logging.WARNING else ""
             click.echo(prefix + self.format(record), file=sys.stderr)
             return
-        if progress is not self._current:
+        if self._current is not progress:
             self.clear()
             self._current, self._last_line_s = progress, time.monotonic() - _PLAIN_LINE_EVERY_S
         if progress.elapsed_s < _BAR_AFTER_S:

@@ -1,5 +1,6 @@
 """The `wsipipe` command."""
 
+import os
 import shlex
 import signal
 import sys
@@ -36,6 +37,8 @@ def _call(function: str, arguments: dict[str, Any]) -> None:
     if arguments["config"] is None and Path(settings.CONFIG_NAME).exists():
         arguments["config"] = settings.CONFIG_NAME
     signal.signal(signal.SIGTERM, _stop)
+    # By default torch's idle threads spin for milliseconds, which slows training tenfold if another job shares a core.
+    os.environ.setdefault("GOMP_SPINCOUNT", "300")
     try:
         with showing_logs(verbose):
             outcome = getattr(wsipipe, function)(**arguments)

@@ -47,11 +47,6 @@ def probabilities(logits: np.ndarray, calibration: Calibration) -> np.ndarray:
     return np.exp(_log_softmax(calibration.scale * np.asarray(logits, dtype=float) + calibration.bias))
 
 
-def decide(probabilities: np.ndarray, class_shares: Sequence[float] | np.ndarray) -> np.ndarray:
-    """The class whose probability most exceeds its share of the training set. This maximises balanced accuracy."""
-    return np.argmax(probabilities / np.asarray(class_shares), axis=-1)
-
-
 def mean_class_shares(calibrations: Sequence[Calibration]) -> tuple[float, ...]:
     """The shares that go with probabilities averaged over these folds."""
     return tuple(np.mean([calibration.class_shares for calibration in calibrations], axis=0).tolist())

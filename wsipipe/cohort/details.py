@@ -5,11 +5,10 @@ import warnings
 import numpy as np
 
 from wsipipe.cohort.bootstrap import defined, resample
-from wsipipe.cohort.calibration import decide
 from wsipipe.cohort.metrics import Ranking, confidence_bins, scored_classes
 from wsipipe.cohort.predictions import Predictions, by_patient
 from wsipipe.cohort.survival import concordance
-from wsipipe.results import Cohort, Curve, Details, Mistake, counted
+from wsipipe.results import Cohort, Curve, Details, Mistake, counted, decide
 
 _MISTAKES = 12
 _BAND_RESAMPLES = 200

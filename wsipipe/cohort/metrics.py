@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from wsipipe.cohort.bootstrap import Statistics, defined
-from wsipipe.cohort.calibration import decide
 from wsipipe.cohort.predictions import Predictions
 from wsipipe.cohort.survival import concordance
-from wsipipe.results import Task
+from wsipipe.results import Task, decide
 
 CALIBRATION_BINS = 10
 
@@ -47,6 +46,13 @@ class Ranking:
     def ranks(self, weights: np.ndarray) -> np.ndarray:
         totals = self.at_or_above(weights)
         return (totals[:, 1:] + totals[:, :-1]).take(self._level, axis=1) / 2
+
+
+def binary_auc(scores: np.ndarray, positive: np.ndarray) -> float | None:
+    if positive.all() or not positive.any():
+        return None
+    ranks = Ranking(scores).ranks(np.ones((1, len(scores))))[0]
+    return float(0.5 + (ranks[~positive].mean() - ranks[positive].mean()) / len(scores))
 
 
 def scored_classes(rows: Predictions) -> list[int]:

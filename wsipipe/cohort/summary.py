@@ -3,7 +3,16 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from wsipipe.results import METRIC_TITLES, Cohort, Comparison, Evaluation, SiteAudit, counted, format_number, format_p_value
+from wsipipe.results import (
+    METRIC_TITLES,
+    Cohort,
+    Comparison,
+    Evaluation,
+    SiteAudit,
+    counted,
+    format_number,
+    format_p_value,
+)
 
 _NAMES_SHOWN = 5
 
@@ -19,14 +28,18 @@ def cohort_lines(cohort: Cohort) -> list[str]:
         line += f"; the positive class is {target.classes[1]}" if len(target.classes) == 2 else ""
     elif target.task == "survival":
         line += f", {len({bag.case_id for bag in bags if bag.event}):,} with an event"
+    return [line, *exclusion_lines(cohort), *cohort.notes]
+
+
+def exclusion_lines(cohort: Cohort) -> list[str]:
     names_by_reason = defaultdict(list)
     for left in cohort.exclusions:
         names_by_reason[left.reason].append(f"{left.name} ({left.detail})" if left.detail else left.name)
-    lines = [line]
+    lines = []
     for reason, names in names_by_reason.items():
         more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
         lines.append(f"Left out {len(names):,}, {reason}: {', '.join(names[:_NAMES_SHOWN])}{more}")
-    return [*lines, *cohort.notes]
+    return lines
 
 
 def summary_lines(evaluation: Evaluation) -> list[str]:

@@ -5,10 +5,7 @@ import io
 import re
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
-from wsipipe.cohort.calibration import decide
-from wsipipe.results import Bag, Cohort, HeldOut, Plan, Target
+from wsipipe.results import Bag, Cohort, HeldOut, Plan, Target, decide
 
 Cell = str | float | None
 
@@ -34,10 +31,10 @@ def _spell(cell: Cell) -> str:
     return f"{cell:.10g}"
 
 
-def label_cells(target: Target, bag: Bag) -> dict[str, Cell]:
+def label_cells(target: Target, bag: Bag | None) -> dict[str, Cell]:
     if target.task == "survival":
-        return {"time": bag.value, "event": int(bag.event)}
-    return {"label": target.classes[int(bag.value)] if target.classes else bag.value}
+        return {"time": bag.value, "event": int(bag.event)} if bag else {"time": None, "event": None}
+    return {"label": None if bag is None else target.classes[int(bag.value)] if target.classes else bag.value}
 
 
 def prediction_cells(target: Target, scores: Sequence[float], class_shares: Sequence[float] = ()) -> dict[str, Cell]:
@@ -45,7 +42,7 @@ def prediction_cells(target: Target, scores: Sequence[float], class_shares: Sequ
     if target.task != "classification":
         return {"risk" if target.task == "survival" else "prediction": scores[0]}
     return {
-        "prediction": target.classes[decide(np.asarray(scores), class_shares)],
+        "prediction": target.classes[int(decide(scores, class_shares))],
         **{f"p_{name}": score for name, score in zip(target.classes, scores, strict=True)},
     }
 

@@ -3,6 +3,7 @@
 import hashlib
 import pickle
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 import safetensors.torch
@@ -53,6 +54,7 @@ def fetch_weights(recipe: EncoderRecipe) -> Path:
 
 
 def read_weights(path: Path) -> State:
+    state: Any
     try:
         if path.suffix.lower() == ".safetensors":
             state = safetensors.torch.load_file(path)

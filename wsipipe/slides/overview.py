@@ -1,4 +1,4 @@
-"""A small picture of a slide's scanned area, built window by window in bounded memory."""
+"""A reduced picture of any area of a slide, built window by window in bounded memory."""
 
 import math
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ _MAX_TISSUE_PX = 3_500_000
 _WINDOW_PX = 256
 _MAX_READ_PX = 1024
 
+Bounds = tuple[int, int, int, int]  # x, y, width and height in level-0 pixels
+
 
 @dataclass(frozen=True)
 class Overview:
@@ -25,9 +27,9 @@ class Overview:
     damaged_share: float
 
 
-def read_overview(slide: Slide, downsample: float, threads: int) -> Overview:
-    """Read the slide at a whole multiple of a stored scale, near `downsample`."""
-    x, y, width, height = slide.bounds_px
+def read_overview(slide: Slide, bounds_px: Bounds, downsample: float, threads: int) -> Overview:
+    """Read an area at a whole multiple of a stored scale, near `downsample`."""
+    x, y, width, height = bounds_px
     planes = slide.planes(downsample)
     plane = next(planes)
     factor = max(1, round(downsample / plane.downsample))
@@ -62,5 +64,16 @@ def read_overview(slide: Slide, downsample: float, threads: int) -> Overview:
 
 
 def read_tissue_overview(slide: Slide, mpp: float, threads: int) -> Overview:
-    _, _, width, height = slide.bounds_px
-    return read_overview(slide, max(_FINEST_TISSUE_MPP / mpp, math.sqrt(width * height / _MAX_TISSUE_PX)), threads)
+    downsample = max(_FINEST_TISSUE_MPP / mpp, math.sqrt(math.prod(slide.bounds_px[2:]) / _MAX_TISSUE_PX))
+    return read_overview(slide, slide.bounds_px, downsample, threads)
+
+
+def read_region(slide: Slide, bounds_px: Bounds, downsample: float, threads: int) -> np.ndarray:
+    """Read an area at exactly `downsample`."""
+    overview = read_overview(slide, bounds_px, downsample, threads)
+    size = [max(1, math.ceil(side / downsample - 1e-6)) for side in bounds_px[2:]]
+    if (scale := overview.downsample / downsample) == 1:
+        return overview.pixels
+    shift = (scale - 1) / 2  # OpenCV maps pixel centres
+    matrix = np.array([[scale, 0, shift], [0, scale, shift]])
+    return cv2.warpAffine(overview.pixels, matrix, size, flags=cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)

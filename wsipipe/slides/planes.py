@@ -90,10 +90,13 @@ class RegionPlane(Plane):
         unscanned = np.zeros(pixels.shape[1], bool)
         if pixels.shape[2] == 4:
             # What lies past the image's edge is transparent too, but is no gap in the scan.
-            rows, columns = self.height_px - 1 - row * self.tile_height_px, self.width_px - 1 - column * self.tile_width_px
+            rows, columns = (
+                self.height_px - 1 - row * self.tile_height_px,
+                self.width_px - 1 - column * self.tile_width_px,
+            )
             unscanned[:columns] = pixels[:rows, :columns, 3].min(axis=0, initial=255) < 255
         tiles = onto_background(pixels, self.background).reshape(self.tile_height_px, count, self.tile_width_px, 3)
-        return Run(tiles, np.zeros(count, bool), unscanned.reshape(count, -1).any(axis=1))
+        return Run(tiles, np.zeros(count, bool), unscanned.reshape(count, -1).max(axis=1))
 
 
 def onto_background(pixels: np.ndarray, background: Rgb) -> np.ndarray:

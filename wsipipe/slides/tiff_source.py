@@ -18,8 +18,7 @@ MAX_COMPRESSED_SEGMENT_PX = 100_000_000
 _RAW_BAND_ROWS = 256
 
 
-def require_rgb(path: Path, page: tifffile.TiffPage | tifffile.TiffFrame) -> None:
-    page = page.keyframe
+def require_rgb(path: Path, page: tifffile.TiffPage) -> None:
     colour = page.photometric in (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
     if not colour or page.samplesperpixel not in (3, 4) or page.dtype != np.uint8:
         raise not_brightfield(path, f"{page.bitspersample}-bit channels, {page.samplesperpixel} to a page")

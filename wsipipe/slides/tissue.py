@@ -9,8 +9,6 @@ import numpy as np
 from wsipipe.errors import SlideError
 from wsipipe.slides.ink import find_ink, keep_parts, morph, spread
 
-VERSION = 3
-
 _WORKING_PIXELS = 1_000_000
 _FINEST_MPP = 6
 _SAMPLE_PIXELS = 60_000

@@ -21,8 +21,8 @@ from wsipipe.workspace.records import TileHeader, cohort_records
 def _chosen_tiling(space: Workspace, settings: ExtractSettings, config: Config) -> RecipeFile[TilingRecipe]:
     tilings = {name: file for name, file in space.tilings().items() if settings.tiling or file.origin != "derived"}
     configured = tiling_recipe(config.settings(TileSettings)).name if config.given(TileSettings) else None
-    name = space.choose(tilings, settings.tiling, flag="--tiling", made_by="wsipipe tile SLIDES", configured=configured)
-    return tilings[name]
+    wanted = settings.tiling or (configured if configured in tilings else None)
+    return tilings[space.choose(tilings, wanted, flag="--tiling", made_by="wsipipe tile SLIDES")]
 
 
 def grid_for_encoder(tiling: RecipeFile[TilingRecipe], encoder: str) -> TilingRecipe:
@@ -46,7 +46,7 @@ def extract(*, workspace: PathLike | None = None, config: PathLike | None = None
         encoder,
         settings.precision,
         settings.icc,
-        weights and fingerprint_of(weights),
+        fingerprint_of(weights) if weights else None,
     )
     threads = settings.threads or cpu_allowance()
     if settings.slides:

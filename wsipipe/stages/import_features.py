@@ -33,7 +33,9 @@ def _find_files(folder: Path) -> list[_File]:
     for root, folders, names in os.walk(folder.absolute(), followlinks=True):
         folders[:] = [] if WORKSPACE_MARKER in names else [name for name in folders if not name.startswith(".")]
         paths = [Path(root, name) for name in names if not name.startswith(".")]
-        files += [_File(slide_id_of(path.stem), path) for path in paths if path.suffix.lower() in (".h5", ".hdf5", ".pt")]
+        files += [
+            _File(slide_id_of(path.stem), path) for path in paths if path.suffix.lower() in (".h5", ".hdf5", ".pt")
+        ]
     # CLAM stores each slide twice, and only its HDF5 file has the coordinates.
     twins = {(file.slide_id, file.path.parent.parent) for file in files if file.path.parent.name == "h5_files"}
     return sorted(
@@ -58,7 +60,9 @@ def import_features(
         if recipe:
             sets[replace(recipe, encoder=recipe.encoder or settings.encoder or "", width=0)][file] = recipe.width
     if not sets and not outcome.failed:
-        raise WsipipeError(f"{folder} holds no patch features: no .h5 file with `features` or `feats`, and no .pt file.")
+        raise WsipipeError(
+            f"{folder} holds no patch features: no .h5 file with `features` or `feats`, and no .pt file."
+        )
     unread = dict(outcome.failed)
     for recipe, widths in sets.items():
         usual = replace(recipe, width=Counter(widths.values()).most_common(1)[0][0])
@@ -84,14 +88,16 @@ def _import_set(
 
     def copy(file: _File) -> bool:
         if widths[file] != recipe.width:
-            raise SlideError(f"{file.path} has {widths[file]} features a patch, and the others {recipe.width}. Extract it again.")
+            raise SlideError(
+                f"{file.path} has {widths[file]} features a patch, and the others {recipe.width}. Extract it again."
+            )
         patches_path = others.get(file.slide_id) if recipe.tool == "CLAM" else None
         key = digest(features.folder.name, fingerprint_of(file.path), patches_path and fingerprint_of(patches_path))
         old = read_header(features.path(file.slide_id), FeatureHeader)
         if old and old.key == key:
             return True
         found = read_foreign(file.path, patches_path)
-        content = hashlib.sha256(found.features).hexdigest()[:32]
+        content = hashlib.sha256(found.features.data).hexdigest()[:32]
         source = Path(str(old.made_with["source"])) if old and old.fingerprint != content else file.path
         if source.exists() and not source.samefile(file.path):
             raise SlideError(f"{file.path} would replace other features, from {source}. Name this set with --encoder.")

@@ -2,17 +2,19 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from wsipipe.errors import SlideError
+from wsipipe.resources import cpu_allowance
 from wsipipe.settings import ScoreSettings, TileSettings
 from wsipipe.slides.discovery import FoundSlide, find_slides, slide_id_of
 from wsipipe.slides.fingerprint import fingerprint
 from wsipipe.stages.context import existing
+from wsipipe.workspace.batch import Outcome, for_each_slide
 from wsipipe.workspace.files import write_bytes
 from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.records import SlideFacts, SlideRecord, path_hints, read_record, read_records, write_record
@@ -64,14 +66,31 @@ class Intake:
         self._workspace, self._settings = workspace, settings
         self.for_cohort = isinstance(settings, TileSettings)
         self.regions = AnnotationFolder(settings.roi, "--roi") if settings.roi else None
+        # Slides whose file, resolution or regions differ from those in their record
+        self.changed: list[str] = []
         self.sheet_mpps: dict[str, float] = {}
         if settings.mpp_sheet:
             from wsipipe.cohort.slide_mpp import read_slide_mpp
 
             self.sheet_mpps = read_slide_mpp(existing(settings.mpp_sheet, "--mpp-sheet"))
 
-    def identify(self, found: FoundSlide) -> tuple[SlideRecord, SlideRecord | None]:
-        """Return the slide's record as it should now be, and as it is stored. Opens and writes no slide."""
+    def take_in(self, found: Sequence[FoundSlide], outcome: Outcome) -> dict[str, "KnownSlide"]:
+        """Store a record for each file that can be read, and return the slides by their files' ids."""
+
+        def take(file: FoundSlide) -> KnownSlide:
+            record, stored = self._identify(file)
+            if record != stored:
+                write_record(self._workspace, record)
+            if stored and stored.facts and stored.key(Path()) != record.key(Path()):
+                self.changed.append(record.slide_id)
+            return KnownSlide(self._workspace, record, file.path)
+
+        self._workspace.create()
+        taken = for_each_slide("Checking", found, take, outcome, self._settings.threads or cpu_allowance())
+        return {file.slide_id: slide for file, slide in taken}
+
+    def _identify(self, found: FoundSlide) -> tuple[SlideRecord, SlideRecord | None]:
+        """Return the slide's record as it should now be, and as it is stored."""
         content = fingerprint_of(found.path)
         slide_id, stored = found.slide_id, read_record(self._workspace, found.slide_id)
         if stored and stored.fingerprint != content:

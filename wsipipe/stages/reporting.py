@@ -22,7 +22,9 @@ from wsipipe.workspace.models import CARD_FILE, METRICS_FILE, REPORT_FILE, Metri
 def _feature_sentences(recipe: AnyFeatureRecipe, width: int) -> list[str]:
     if isinstance(recipe, ImportedRecipe):
         stated = ", ".join(filter(None, (recipe.encoder and f"encoder {recipe.encoder}", recipe.patch)))
-        return [f"Patch features of {width:,} values were imported from {recipe.tool} files{stated and f' ({stated})'}."]
+        return [
+            f"Patch features of {width:,} values were imported from {recipe.tool} files{stated and f' ({stated})'}."
+        ]
     tiling, encoder = recipe.tiling, recipe.encoder
     overlap = f" and overlapping by {tiling.overlap_px} px" if tiling.overlap_px else ""
     left_out = " and ".join(["pen marks"] * (not tiling.keep_ink) + ["blurred patches"] * tiling.drop_blurred)
@@ -62,7 +64,7 @@ def write_evaluation(
     folder: Path,
     name: str,
     card: ModelCard,
-    mean_features: np.ndarray,
+    mean_features: np.ndarray | None,
     *,
     comparisons: Sequence[Comparison] = (),
     external: tuple[Cohort, HeldOut] | None = None,
@@ -81,7 +83,7 @@ def write_evaluation(
         comparisons=comparisons,
         synthetic=any(bag.slide_ids[0].startswith(SYNTHETIC_PREFIX) for bag in (*cohort.bags, *card.cohort.bags)),
     )
-    metrics = Metrics(plan and plan.description, evaluation, audit, list(comparisons))
+    metrics = Metrics(plan.description if plan else None, evaluation, audit, list(comparisons))
     write_bytes(folder / "exclusions.csv", exclusions_csv(cohort).encode())
     write_bytes(folder / REPORT_FILE, page.encode())
     write_json(folder / METRICS_FILE, metrics)

@@ -19,7 +19,7 @@ from wsipipe.stages.context import existing
 from wsipipe.stages.extract import grid_for_encoder
 from wsipipe.stages.tile import tiling_recipe
 from wsipipe.workspace.batch import some_of
-from wsipipe.workspace.features import AWAITS_EXTRACTION, FeatureFile, FeatureSet
+from wsipipe.workspace.features import AWAITS_EXTRACTION, FeatureFile, FeatureSet, features_key
 from wsipipe.workspace.layout import RecipeFile, Workspace
 from wsipipe.workspace.models import TrainingRecipe
 from wsipipe.workspace.records import SlideRecord, cohort_records
@@ -29,6 +29,7 @@ _SHEET_NAMES = ("labels.csv", "labels.tsv", "labels.xlsx")
 
 class Study(NamedTuple):
     key: str
+    features_key: str
     recipe: TrainingRecipe
     cohort: Cohort
     plan: Plan
@@ -67,7 +68,9 @@ def label_and_split(
 ) -> tuple[Cohort, Plan]:
     target = target_of(settings)
     cohort = load_cohort(sheet, target, fingerprints, without_features, pool_patients=settings.pool_patients)
-    waiting = [left.name for left in cohort.exclusions if (left.reason, left.detail) == (NO_FEATURES, AWAITS_EXTRACTION)]
+    waiting = [
+        left.name for left in cohort.exclusions if (left.reason, left.detail) == (NO_FEATURES, AWAITS_EXTRACTION)
+    ]
     if waiting and not settings.skip_missing:
         raise WsipipeError(
             f"{sheet}: there are no features yet for {counted(len(waiting), 'labelled slide')}: {some_of(waiting)}. "
@@ -77,7 +80,11 @@ def label_and_split(
 
 
 def _chosen_features(space: Workspace, settings: TrainSettings, config: Config) -> AnyFeatureRecipe:
-    sets = {name: file.recipe for name, file in space.feature_sets().items() if settings.features or file.origin != "derived"}
+    sets = {
+        name: file.recipe
+        for name, file in space.feature_sets().items()
+        if settings.features or file.origin != "derived"
+    }
     if len(sets) > 1 and not settings.features and (config.given(TileSettings) or config.given(ExtractSettings)):
         sets = {name: recipe for name, recipe in sets.items() if _is_configured(recipe, config)} or sets
     return sets[space.choose(sets, settings.features, flag="--features", made_by="wsipipe extract")]
@@ -117,6 +124,6 @@ def plan_study(space: Workspace, settings: TrainSettings, config: Config) -> Stu
         settings.group_by,
         settings.pool_patients,
     )
-    keys = [file.header.key for bag in bags for file in bag]
-    key = digest(hyperparameters, settings.seed, cohort.target, cohort.bags, plan.folds, keys)
-    return Study(key, recipe, cohort, plan, bags)
+    inputs = features_key(file for bag in bags for file in bag)
+    key = digest(hyperparameters, settings.seed, cohort.target, cohort.bags, plan.folds, inputs)
+    return Study(key, inputs, recipe, cohort, plan, bags)

@@ -14,7 +14,15 @@ from wsipipe.views.cohort_page import SlideRow, render_cohort_page
 from wsipipe.workspace.batch import Outcome, for_each_slide, in_shard
 from wsipipe.workspace.files import remove, write_bytes
 from wsipipe.workspace.layout import Workspace
-from wsipipe.workspace.records import SlideRecord, TileHeader, cohort_records, record_path
+from wsipipe.workspace.records import (
+    SlideRecord,
+    TileHeader,
+    cohort_records,
+    path_hints,
+    read_record,
+    record_path,
+    write_record,
+)
 from wsipipe.workspace.results import ResultFolder, rebuild
 
 _SIZED_ENCODERS = ("resnet50", "h-optimus-0", "midnight")
@@ -43,7 +51,13 @@ def tile(
     mine, intake = in_shard(found, settings.shard), Intake(space, settings)
     outcome = Outcome(space.declare(recipe, "chosen" if settings.mpp or settings.size else "default"))
     tiler = Tiler(space, recipe, threads)
-    tiled = tiler.tile(tiler.take_in(mine, intake, outcome), outcome)
+    known = intake.take_in(mine, outcome)
+    for slide_id, path in mine:  # a file that cannot even be read is still accounted for
+        if slide_id not in known and read_record(space, slide_id) is None:
+            record = SlideRecord(slide_id=slide_id, fingerprint="", paths=path_hints(space, path), in_cohort=True)
+            write_record(space, record)
+            tiler.tiles.write_failure(record, outcome.failed[slide_id])
+    tiled = tiler.tile(list(known.values()), outcome)
     patch_count = sum(slide.header.patch_count for slide in tiled)
     outcome.lines.append(
         f"Slides: {outcome.tally()}. {patch_count:,} patches of {recipe.side_um:g} µm in {outcome.path}"
@@ -54,7 +68,7 @@ def tile(
     records = _write_cohort_page(space, recipe, tiler.tiles)
     ids = {slide.slide_id for slide in found}
     outcome.name_all("Passed over", skipped)
-    outcome.name_all("Tiled again, as the file, its resolution or its regions changed", sorted(tiler.changed))
+    outcome.name_all("Tiled again, as the file, its resolution or its regions changed", sorted(intake.changed))
     outcome.name_all("One slide under several ids, which training keeps together", same_content(records))
     outcome.name_all("Rows of --mpp-sheet that match none of these slides", sorted(intake.sheet_mpps.keys() - ids))
     if intake.regions:

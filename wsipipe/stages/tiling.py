@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from wsipipe.recipes import TilingRecipe
-from wsipipe.slides.discovery import FoundSlide
-from wsipipe.stages.intake import Intake, KnownSlide, examined
+from wsipipe.stages.intake import KnownSlide, examined
 from wsipipe.workspace.batch import Outcome, failure_reason, for_each_slide
 from wsipipe.workspace.layout import Workspace
-from wsipipe.workspace.records import SlideRecord, TileHeader, path_hints, read_record, write_record
+from wsipipe.workspace.records import SlideRecord, TileHeader, write_record
 from wsipipe.workspace.results import ResultFolder
 
 
@@ -25,28 +24,6 @@ class Tiler:
     def __init__(self, workspace: Workspace, recipe: TilingRecipe, threads: int) -> None:
         self._workspace, self._recipe, self._threads = workspace, recipe, threads
         self.tiles = ResultFolder(workspace.declare(recipe, "derived"), TileHeader)
-        # Slides that had been tiled from another file, resolution or region
-        self.changed: list[str] = []
-
-    def take_in(self, found: Sequence[FoundSlide], intake: Intake, outcome: Outcome) -> list[KnownSlide]:
-        """Give each file a record. Those that cannot be read fail, and are still accounted for."""
-
-        def identify(file: FoundSlide) -> KnownSlide:
-            record, stored = intake.identify(file)
-            if record != stored:
-                write_record(self._workspace, record)
-            if stored and stored.facts and stored.key(self.tiles.folder) != record.key(self.tiles.folder):
-                self.changed.append(record.slide_id)
-            return KnownSlide(self._workspace, record, file.path)
-
-        known = [slide for _, slide in for_each_slide("Checking", found, identify, outcome, self._threads)]
-        for slide_id, path in found:
-            if slide_id in outcome.failed and read_record(self._workspace, slide_id) is None:
-                hints = path_hints(self._workspace, path)
-                record = SlideRecord(slide_id=slide_id, fingerprint="", paths=hints, in_cohort=intake.for_cohort)
-                write_record(self._workspace, record)
-                self.tiles.write_failure(record, outcome.failed[slide_id])
-        return known
 
     def tile(self, slides: Sequence[KnownSlide], outcome: Outcome) -> list[TiledSlide]:
         """Return the slides that have patches, tiling those that are not fresh."""
@@ -81,4 +58,5 @@ class Tiler:
 
 def no_tissue_reason(tiles: ResultFolder[TileHeader], record: SlideRecord) -> str:
     where = "inside its regions" if record.regions else "on it"
-    return f"{record.paths[0]}: no tissue was found {where}. See {tiles.path(record.slide_id, '.jpg')}; --roi can add tissue."
+    preview = tiles.path(record.slide_id, ".jpg")
+    return f"{record.paths[0]}: no tissue was found {where}. See {preview}; --roi can add tissue."

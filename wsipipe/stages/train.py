@@ -106,7 +106,17 @@ def _train_and_store(space: Workspace, name: str, study: Study, settings: TrainS
         folds, means = training.run(checkpoints, folder), training.mean_features()
     header, version = study.files[0][0].header, importlib.metadata.version("wsipipe")
     results = [result for _, result in folds]
-    card = ModelCard(study.key, version, study.recipe, header.weights_digest, header.width, cohort, study.plan, results)
+    card = ModelCard(
+        study.key,
+        study.features_key,
+        version,
+        study.recipe,
+        header.weights_digest,
+        header.width,
+        cohort,
+        study.plan,
+        results,
+    )
     learnt = sorted({bag for fold in study.plan.folds for bag in (*fold.train, *fold.val)})
     reference = fit_novelty(means[learnt], [cohort.bags[bag].group for bag in learnt])
     with atomic(folder) as new:

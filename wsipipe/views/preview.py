@@ -23,7 +23,7 @@ def draw_preview(overview: np.ndarray, tissue: np.ndarray, ink: np.ndarray, corn
     if len(boxes):
         # A grid too fine to see through is drawn faintly.
         opacity = 0.55 if side * scale >= _MIN_CELL_PX else 0.25
-        lined = cv2.polylines(picture.copy(), boxes, True, _GRID)  # type: ignore[call-overload]
+        lined = cv2.polylines(picture.copy(), boxes, True, _GRID)
         picture = cv2.addWeighted(lined, opacity, picture, 1 - opacity, 0)
     for mask, colour in ((ink, _INK), (tissue, _TISSUE)):
         resized = cv2.resize(mask.view(np.uint8), picture.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -56,16 +57,16 @@ def some_of(names: Sequence[str]) -> str:
     return ", ".join(names[:_NAMED_AT_MOST]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def in_shard(items: Iterable[Item], shard: str | None) -> list[Item]:
+def in_shard(
+    items: Iterable[Item], shard: str | None, name: Callable[[Item], str] = attrgetter("slide_id")
+) -> list[Item]:
     if shard is None:
         return list(items)
     match = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", shard)
     if not match or int(match[1]) >= int(match[2]):
         raise UsageError(f"--shard {shard} must be I/N with I from 0 to N-1, such as 0/4.")
     index, count = int(match[1]), int(match[2])
-    return [
-        item for item in items if int.from_bytes(hashlib.sha256(item.slide_id.encode()).digest()[:8]) % count == index
-    ]
+    return [item for item in items if int.from_bytes(hashlib.sha256(name(item).encode()).digest()[:8]) % count == index]
 
 
 def failure_reason(slide_id: str, error: Exception) -> str:

@@ -1,9 +1,10 @@
 """Which slides of a feature set have features, and why the others have none."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from wsipipe.recipes import AnyFeatureRecipe, ImportedRecipe
+from wsipipe.recipes import AnyFeatureRecipe, ImportedRecipe, digest
 from wsipipe.workspace.arrays import read_header
 from wsipipe.workspace.files import stems
 from wsipipe.workspace.layout import Workspace
@@ -16,6 +17,10 @@ AWAITS_EXTRACTION = "not extracted yet"
 class FeatureFile(NamedTuple):
     path: Path
     header: FeatureHeader
+
+
+def features_key(files: Iterable[FeatureFile]) -> str:
+    return digest([file.header.key for file in files])
 
 
 class FeatureSet:

@@ -55,7 +55,9 @@ def _tensor(path: Path) -> np.ndarray:
 
 def _width(path: Path, shape: tuple[int, ...]) -> int:
     if len(shape) != 2 or not all(shape):
-        raise SlideError(f"{path} holds features of shape {list(shape)}. They must be [patches, features], and not empty.")
+        raise SlideError(
+            f"{path} holds features of shape {list(shape)}. They must be [patches, features], and not empty."
+        )
     return shape[1]
 
 
@@ -102,7 +104,9 @@ def _clam_patch_size(patches_path: Path | None) -> int | None:
 
 
 def _as_float16(path: Path, features: np.ndarray) -> np.ndarray:
-    if features.dtype.kind not in "fiub" or not np.isfinite(largest := max(float(features.max()), -float(features.min()))):
+    if features.dtype.kind not in "fiub" or not np.isfinite(
+        largest := max(float(features.max()), -float(features.min()))
+    ):
         raise SlideError(f"{path} has features that are not finite numbers. Extract them again.")
     if largest > float(_FLOAT16.max) or 0 < largest < 16 * float(_FLOAT16.smallest_normal):
         raise SlideError(f"{path} has features up to {largest:.3g}, which float16 cannot hold. Rescale them.")
@@ -119,11 +123,17 @@ def read_foreign(path: Path, patches_path: Path | None) -> Foreign:
             return Foreign(features, {})
         coords = np.asarray(file["coords"], float)
         if coords.shape != (len(features), 2) or not np.isfinite(coords).all():
-            raise SlideError(f"{path} has {len(features):,} patches but coords of shape {coords.shape}. Extract it again.")
+            raise SlideError(
+                f"{path} has {len(features):,} patches but coords of shape {coords.shape}. Extract it again."
+            )
         if "feats" in file:
             stated = "tile_size_um" in file.attrs or "tile_size" in file.attrs
             historic = not stated and round(_step(coords) or 0) == _STAMP_HISTORIC_STEP
             scale = _STAMP_SIZE_UM / _STAMP_HISTORIC_STEP if historic else 1
             return Foreign(features, {"coords_um": coords * scale}, patch_size_um=_stamp_size_um(file))
-        size_px = _text(file["coords"].attrs.get("patch_size_level0")) or _clam_patch_size(patches_path) or _step(coords)
-        return Foreign(features, {"coords": coords.round().astype(np.int64)}, round(float(size_px)) if size_px else None)
+        size_px = (
+            _text(file["coords"].attrs.get("patch_size_level0")) or _clam_patch_size(patches_path) or _step(coords)
+        )
+        return Foreign(
+            features, {"coords": coords.round().astype(np.int64)}, round(float(size_px)) if size_px else None
+        )

@@ -1,9 +1,11 @@
 """Where things lie in a workspace, and which one a command means."""
 
 import os
+import re
+import shlex
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from wsipipe.errors import WsipipeError
 from wsipipe.recipes import AnyFeatureRecipe, TilingRecipe
@@ -16,6 +18,7 @@ R = TypeVar("R", TilingRecipe, AnyFeatureRecipe)
 Origin = Literal["derived", "default", "chosen"]
 _RANK = {"derived": 0, "default": 1, "chosen": 2}
 _RECIPE_FILE = "recipe.json"
+_HASH = re.compile(r"-[0-9a-f]{8}$")
 
 
 class RecipeFile(Stored, Generic[R], frozen=True):
@@ -70,7 +73,7 @@ class Workspace:
         """Make a recipe's folder, and return it."""
         self.create()
         path = self.folder(recipe) / _RECIPE_FILE
-        known = read_json(path, RecipeFile[type(recipe)])  # type: ignore[misc]
+        known = read_json(path, RecipeFile[Any])
         if known is None or _RANK[known.origin] < _RANK[origin]:
             write_json(path, RecipeFile(recipe, origin))  # type: ignore[type-var]
         return path.parent
@@ -89,24 +92,16 @@ class Workspace:
         paths = sorted((self.root / kind).glob(f"*/{_RECIPE_FILE}"))
         return {path.parent.name: found for path in paths if (found := read(path))}
 
-    def choose(
-        self, names: Iterable[str], wanted: str | None, *, flag: str, made_by: str, configured: str | None = None
-    ) -> str:
-        """The name that `wanted` is or begins; else the only one; else the configured one. Never the newest."""
+    def choose(self, names: Iterable[str], wanted: str | None, *, flag: str, made_by: str) -> str:
+        """The name that is `wanted`, or else the only one. Never the newest. A recipe's hash may be left off."""
         names = list(names)
-
-        def matching(start: str) -> list[str]:
-            exact = [name for name in names if start.lower() in (name.lower(), name.rpartition("-")[0].lower())]
-            return [start] if start in names else exact or [name for name in names if name.startswith(start)]
-
-        choices = matching(wanted) if wanted else names
-        if len(choices) > 1 and configured and len(preferred := set(matching(configured)) & set(choices)) == 1:
-            return preferred.pop()
-        if len(choices) == 1:
-            return choices[0]
+        choices = [
+            name for name in names if not wanted or wanted.lower() in (name.lower(), _HASH.sub("", name).lower())
+        ]
+        if wanted in names or len(choices) == 1:
+            return wanted if wanted in names else choices[0]
         if not names:
             raise WsipipeError(f"{self.root} has no {flag[2:]} yet. Run `{made_by}` first, or give --workspace.")
         problem = "has several to choose from" if choices else f"has none named {wanted!r}"
-        raise WsipipeError(
-            f"{self.root} {problem}. Add one of:" + "".join(f"\n  {flag} {name}" for name in choices or names)
-        )
+        options = "".join(f"\n  {flag} {shlex.quote(name)}" for name in choices or names)
+        raise WsipipeError(f"{self.root} {problem}. Add one of:{options}")

@@ -45,6 +45,7 @@ class FoldResult(Stored, frozen=True):
 class ModelCard(Stored, frozen=True):
     # Covers the recipe, the folds, the labels and every slide's features.
     key: str
+    features_key: str
     wsipipe_version: str
     recipe: TrainingRecipe
     weights_digest: str | None

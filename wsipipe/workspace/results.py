@@ -38,7 +38,9 @@ class ResultFolder(Generic[H]):
 
     def failures(self) -> dict[str, str]:
         """Every stored failure, whatever its input was."""
-        found = {slide_id: read_json(self.path(slide_id, ".failed"), _Failure) for slide_id in stems(self.folder, ".failed")}
+        found = {
+            slide_id: read_json(self.path(slide_id, ".failed"), _Failure) for slide_id in stems(self.folder, ".failed")
+        }
         return {slide_id: failure.reason for slide_id, failure in found.items() if failure}
 
     def write_failure(self, slide: SlideRecord | str, reason: str) -> None:

@@ -1,0 +1,155 @@
+"""What the viewer shows of one slide: its pixels at any zoom, and a model's maps over them."""
+
+import threading
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+
+from wsipipe.errors import SlideError, WsipipeError
+from wsipipe.slides.overview import read_region
+from wsipipe.slides.slide import Slide
+from wsipipe.stages.intake import KnownSlide, examined, fingerprint_of
+from wsipipe.stages.listing import list_slides
+from wsipipe.stages.model import Model
+from wsipipe.stages.placement import Placement, place
+from wsipipe.stages.scoring import Scoring
+from wsipipe.views.heatmap_picture import TOP_PATCHES
+from wsipipe.views.score_grid import ScoreGrid, evidence_limit, score_grid
+from wsipipe.views.verdict import BASES, evidence_names, verdict
+from wsipipe.workspace.arrays import read_arrays, read_header
+from wsipipe.workspace.files import read_json
+from wsipipe.workspace.layout import Workspace
+from wsipipe.workspace.predictions import HeatmapHeader, Prediction, prediction_path
+from wsipipe.workspace.records import read_records
+
+TILE_PX = 512
+_OPEN_SLIDES = 6
+_PATCH_PX = 128
+
+
+class NotFoundError(WsipipeError):
+    """The workspace has no such slide, or the slide no such tile or layer."""
+
+
+class _Maps(NamedTuple):
+    placed: Placement
+    grid: ScoreGrid
+    prediction: Prediction
+    attention: np.ndarray
+    evidence: np.ndarray
+
+    @property
+    def top_corners(self) -> np.ndarray:
+        return self.placed.coords[np.argsort(-self.attention, stable=True)[:TOP_PATCHES]]
+
+
+def _encoded(suffix: str, pixels: np.ndarray) -> bytes:
+    return cv2.imencode(
+        suffix, cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR if pixels.shape[2] == 3 else cv2.COLOR_RGBA2BGRA)
+    )[1].tobytes()
+
+
+class Browser:
+    """Slides are looked up by id among the workspace's records, and only their pyramids are ever read."""
+
+    def __init__(self, space: Workspace, model: Model | None) -> None:
+        self._space, self.model = space, model
+        self._records = {record.slide_id: record for record in read_records(space)}
+        self.rows = list_slides(space, model, self._records)
+        self._lock = threading.Lock()
+        self._slide = lru_cache(_OPEN_SLIDES)(self._open)
+        self._cached_maps = lru_cache(_OPEN_SLIDES)(self._make_maps)
+
+    def _known(self, slide_id: str) -> KnownSlide:
+        if slide_id not in self._records:
+            raise NotFoundError(f"The workspace has no slide file for {slide_id}. Start the viewer with --slides DIR.")
+        return KnownSlide(self._space, self._records[slide_id])
+
+    def _open(self, slide_id: str) -> Slide:
+        known = self._known(slide_id)
+        if fingerprint_of(known.path) != known.record.fingerprint:
+            raise SlideError(f"{known.path} has changed since it was processed. Process it again.")
+        return known.open()
+
+    def _maps(self, slide_id: str) -> _Maps:
+        with self._lock:
+            return self._cached_maps(slide_id)
+
+    def _make_maps(self, slide_id: str) -> _Maps:
+        """From the stored heatmap, which may be a finer one; else from the features."""
+        if self.model is None:
+            raise NotFoundError("There is no model yet. Run `wsipipe train`.")
+        scoring = Scoring(self._space, self.model)
+        subject = scoring.stored(slide_id, self._known(slide_id))
+        if not (subject.file and subject.slide):
+            raise NotFoundError("This slide has no features for the model. Run `wsipipe heatmap` on it.")
+        earlier = read_json(prediction_path(self._space.predictions_folder(self.model.name), slide_id), Prediction)
+        scoring.gather([subject], {slide_id: earlier.labelled} if earlier and earlier.labelled else {}, None)
+        placed, path = (
+            place(subject.slide, subject.file),
+            self._space.heatmaps_folder(self.model.name) / f"{slide_id}.h5",
+        )
+        header = read_header(path, HeatmapHeader)
+        if header and header.prediction.key == scoring.key(subject):
+            coords, attention, evidence = read_arrays(path, "coords", "attention", "evidence").values()
+            placed, prediction = placed._replace(coords=coords), header.prediction
+        else:
+            prediction, (attention, evidence) = scoring.explain(subject)
+        return _Maps(
+            placed, score_grid(placed.coords, placed.patch_px, placed.slide.size_px), prediction, attention, evidence
+        )
+
+    def describe(self, slide_id: str) -> dict[str, Any]:
+        """Positions are in level-0 pixels from the corner of the scanned area."""
+        slide = self._slide(slide_id)
+        corner, (width, height) = np.array(slide.bounds_px[:2]), slide.bounds_px[2:]
+        mpp = examined(self._records[slide_id], slide).resolution[0]
+        facts = {"width": width, "height": height, "mpp": mpp, "tilePx": TILE_PX}
+        try:
+            maps = self._maps(slide_id)
+        except WsipipeError as error:
+            return facts | {"summary": str(error), "layers": [], "top": []}
+        assert self.model
+        target, grid, score = self.model.target, maps.grid, maps.prediction.score
+        layers = [{"name": "Attention", "low": "lowest rank", "high": "highest rank"}]
+        for name, values in zip(evidence_names(target), maps.evidence.T, strict=True):
+            limit = f"{evidence_limit(values):.2g}"
+            layers.append({"name": f"Evidence: {name}", "low": f"against, −{limit}", "high": f"for, +{limit}"})
+        return facts | {
+            "summary": f"{verdict(target, score.scores, score.class_shares)}; {BASES[maps.prediction.basis]}",
+            "layers": layers,
+            "mapBox": [*(grid.origin_px - corner).tolist(), *(side * grid.cell_px for side in grid.shape[::-1])],
+            "top": (maps.top_corners - corner).tolist(),
+            "patchPx": maps.placed.patch_px,
+        }
+
+    def tile(self, slide_id: str, halvings: int, column: int, row: int) -> bytes:
+        slide = self._slide(slide_id)
+        left, top, width, height = slide.bounds_px
+        span = TILE_PX << min(halvings, max(width, height).bit_length())
+        if column * span >= width or row * span >= height:
+            raise NotFoundError("The tile lies outside the slide.")
+        x, y = column * span, row * span
+        bounds = (left + x, top + y, min(span, width - x), min(span, height - y))
+        return _encoded(".jpg", read_region(slide, bounds, span // TILE_PX, threads=1))
+
+    def overlay(self, slide_id: str, layer: int) -> bytes:
+        """One pixel for each cell. Layer 0 is attention, and the rest are the evidence."""
+        maps = self._maps(slide_id)
+        if layer > maps.evidence.shape[1]:
+            raise NotFoundError("There is no such layer.")
+        grid = maps.grid
+        return _encoded(
+            ".png",
+            grid.evidence_colours(maps.evidence[:, layer - 1]) if layer else grid.attention_colours(maps.attention),
+        )
+
+    def patch(self, slide_id: str, rank: int) -> bytes:
+        maps = self._maps(slide_id)
+        if not len(corner := maps.top_corners[rank : rank + 1]):
+            raise NotFoundError("There is no such patch.")
+        return _encoded(
+            ".jpg", self._slide(slide_id).read_patches(corner, maps.placed.patch_px, _PATCH_PX, threads=1)[0]
+        )

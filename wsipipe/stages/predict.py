@@ -1,0 +1,158 @@
+"""`wsipipe predict`: score slides, and evaluate the scores if there are labels."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from wsipipe.cohort.labels import load_cohort
+from wsipipe.cohort.summary import cohort_lines, exclusion_lines, finding_lines, summary_lines
+from wsipipe.cohort.tables import Cell, csv_text, label_cells, prediction_cells
+from wsipipe.errors import UsageError
+from wsipipe.recipes import ImportedRecipe
+from wsipipe.results import Bag, HeldOut
+from wsipipe.settings import PredictSettings
+from wsipipe.slides.discovery import find_slides
+from wsipipe.stages.context import PathLike, SlidePaths, as_paths, existing, open_workspace, require_gpu
+from wsipipe.stages.model import Model, find_model
+from wsipipe.stages.scoring import Scoring, Subject, describe_predictions
+from wsipipe.workspace.bag_files import BagFiles
+from wsipipe.workspace.batch import Outcome, for_each_slide, in_shard
+from wsipipe.workspace.files import read_json, remove, stems, write_bytes, write_json
+from wsipipe.workspace.layout import Workspace
+from wsipipe.workspace.models import REPORT_FILE
+from wsipipe.workspace.predictions import Prediction, prediction_path, read_predictions
+from wsipipe.workspace.results import rebuild
+
+
+def predict(
+    slides: SlidePaths = (), *, workspace: PathLike | None = None, config: PathLike | None = None, **options: Any
+) -> Outcome:
+    """Score slide files or folders, or else a stored feature set. `options` are PredictSettings."""
+    space, configured = open_workspace(workspace, config)
+    settings = configured.settings(PredictSettings, options)
+    require_gpu(settings.gpu)
+    sheet = existing(settings.labels, "--labels") if settings.labels else None
+    model = find_model(space, configured, settings.model, settings.gpu, settings.threads)
+    folder = space.predictions_folder(model.name)
+    outcome = Outcome(space.predictions_table(model.name), next_command="wsipipe view")
+    scoring, subjects = _subjects(space, model, as_paths(slides), settings, outcome)
+    labels = _labels(sheet, model, subjects) if sheet and subjects else {}
+    for subject in subjects if not sheet else ():  # a label that was given earlier still holds
+        earlier = read_json(prediction_path(folder, subject.slide_id), Prediction)
+        if earlier and earlier.labelled and earlier.model_key == model.card.key:
+            labels |= {subject.name: earlier.labelled} if subject.fingerprint in earlier.labelled.fingerprints else {}
+    mine = scoring.with_features(scoring.gather(subjects, labels, settings.shard), settings, configured, outcome)
+
+    def score(subject: Subject) -> Prediction:
+        path = prediction_path(folder, subject.slide_id)
+        stored = read_json(path, Prediction)
+        fresh = stored if stored and stored.key == scoring.key(subject) else None
+        prediction = replace(fresh, labelled=subject.labelled) if fresh else scoring.explain(subject)[0]
+        if prediction != stored:
+            write_json(path, prediction)
+        outcome.count(subject.slide_id, reused=bool(fresh))
+        return prediction
+
+    predictions = [prediction for _, prediction in for_each_slide("Predicting", mine, score, outcome)]
+    for slide_id in outcome.failed:
+        remove(prediction_path(folder, slide_id))
+    space.create()
+    rebuild(folder / "slides", lambda: write_bytes(outcome.path, _table(model, folder).encode()))
+    describe_predictions(model, predictions, f"Predictions in {outcome.path}", outcome)
+    if sheet and predictions:
+        lines: list[str] = []
+        rebuild(folder / "slides", lambda: _evaluate(scoring, sheet, subjects, outcome.failed, lines))
+        outcome.lines += lines
+    return outcome
+
+
+def _subjects(
+    space: Workspace, model: Model, paths: list[Path], settings: PredictSettings, outcome: Outcome
+) -> tuple[Scoring, list[Subject]]:
+    sets = space.feature_sets()
+    chosen = settings.features and space.choose(
+        sets, settings.features, flag="--features", made_by="wsipipe import DIR"
+    )
+    scoring = Scoring(space, model, sets[chosen].recipe if chosen else None)
+    if paths:
+        found = find_slides(paths)[0]
+        # Labels and pooled patients concern slides of other shards too.
+        shard = None if settings.labels or model.card.cohort.pooled else settings.shard
+        return scoring, scoring.take_in(in_shard(found, shard), settings, outcome)
+    names = stems(scoring.features.folder, ".h5")
+    if not (names and isinstance(scoring.features.recipe, ImportedRecipe)):
+        raise UsageError(
+            "Name the slides to predict. For a model of imported features, import some or give --features."
+        )
+    return scoring, [scoring.stored(name) for name in names]
+
+
+def _labels(sheet: Path, model: Model, subjects: list[Subject]) -> dict[str, Bag]:
+    cohort = load_cohort(sheet, model.target, {subject.name: subject.fingerprint for subject in subjects})
+    return {bag.name: bag for bag in cohort.bags}
+
+
+def _table(model: Model, folder: Path) -> str:
+    def row(prediction: Prediction) -> dict[str, Cell]:
+        score, bag = prediction.score, prediction.labelled
+        held_out = [str(model.card.plan.folds[index].fold) for index in score.folds if prediction.basis == "held out"]
+        return {
+            "slide_id": prediction.slide_id,
+            "case_id": bag.case_id if bag else None,
+            "fold": " ".join(held_out),
+            **label_cells(model.target, bag),
+            **prediction_cells(model.target, score.scores, score.class_shares),
+            "spread": score.spread,
+            "novelty": score.novelty,
+            "unlike_training": int(score.novelty > 1),
+            "basis": prediction.basis,
+            "path": prediction.path,
+        }
+
+    return csv_text([row(prediction) for prediction in read_predictions(folder, model.card.key)])
+
+
+def _evaluate(scoring: Scoring, sheet: Path, subjects: list[Subject], failed: dict[str, str], lines: list[str]) -> None:
+    """Evaluate the slides that are predicted so far, by any shard, and put the summary in `lines`."""
+    from wsipipe.stages.reporting import write_evaluation  # the plotting library is slow to import
+
+    model, folder = scoring.model, scoring.space.predictions_folder(scoring.model.name)
+    for subject in subjects:
+        subject.file = subject.file or scoring.stored(subject.name, subject.slide).file
+    scored, missing, seen = {}, dict(failed), list(model.card.cohort.bags)
+    for subject in subjects:
+        prediction = read_json(prediction_path(folder, subject.slide_id), Prediction)
+        if not (prediction and prediction.key == scoring.key(subject)):
+            missing[subject.name] = failed.get(subject.slide_id, "failed or unfinished in another shard")
+            continue
+        scored[subject.name] = subject, prediction.score
+        if bag := scoring.patients_bag(subject):
+            seen.append(replace(bag, fingerprints=(subject.fingerprint,)))
+    if not any(subject.labelled for subject, _ in scored.values()):
+        lines[:] = [f"No slide that {sheet} labels has a prediction, so there is nothing to evaluate."]
+        return
+    fingerprints = {name: subject.fingerprint for name, (subject, _) in scored.items()}
+    pooled = model.card.cohort.pooled
+    cohort = load_cohort(sheet, model.target, fingerprints, missing, pool_patients=pooled, trained_on=seen)
+    if not cohort.bags:
+        lines[:] = [*exclusion_lines(cohort), f"Nothing is left to evaluate. See {model.folder / REPORT_FILE}"]
+        return
+    firsts, scores = zip(*(scored[bag.slide_ids[0]] for bag in cohort.bags), strict=True)
+    held_out = HeldOut([bag.name for bag in cohort.bags], [score.scores for score in scores], scores[0].class_shares)
+    means = None
+    if len({bag.site for bag in cohort.bags if bag.site}) > 1:
+        from wsipipe.stages.ensemble import mean_features
+
+        bags = BagFiles([scoring.files(subject) for subject in firsts])
+        means = np.stack([mean_features(bags.read(index)) for index in range(len(firsts))])
+    results = folder / f"{sheet.stem}-{hashlib.sha256(sheet.read_bytes()).hexdigest()[:8]}"
+    metrics = write_evaluation(results, model.name, model.card, means, external=(cohort, held_out))
+    lines[:] = [
+        *cohort_lines(cohort),
+        *summary_lines(metrics.evaluation),
+        *finding_lines(metrics.site_audit, ()),
+        f"Report: {results / REPORT_FILE}",
+    ]

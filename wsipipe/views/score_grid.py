@@ -1,0 +1,73 @@
+"""Patch scores on a grid of cells, and their colours. Everything that shows a heatmap starts here."""
+
+import math
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+_MAX_CELLS_ACROSS_PATCH = 8
+_MAX_CELLS = 16_000_000
+_WEAKEST_EVIDENCE_SCALE = 1e-6
+
+_STEPS = np.arange(256, dtype=np.uint8)
+ATTENTION_COLOURS = cv2.applyColorMap(_STEPS[None], cv2.COLORMAP_VIRIDIS)[0, :, ::-1].copy()
+# Blue, white, red: the ends and middle of ColorBrewer's RdBu, which colour-blind readers can tell apart
+_DIVERGING = np.array([(33, 102, 172), (146, 197, 222), (247, 247, 247), (244, 165, 130), (178, 24, 43)])
+EVIDENCE_COLOURS = np.stack([np.interp(_STEPS, np.linspace(0, 255, 5), ramp) for ramp in _DIVERGING.T], 1).astype(
+    np.uint8
+)
+
+
+def ranks(values: np.ndarray) -> np.ndarray:
+    """From 0 to 1. Ties share their middle rank, so equal scores get one colour."""
+    _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return ((counts.cumsum() - counts / 2) / len(values))[inverse]
+
+
+def evidence_limit(evidence: np.ndarray) -> float:
+    """The size at which the colours end. One outlier must not wash out the rest."""
+    return max(float(np.quantile(np.abs(evidence), 0.99)), _WEAKEST_EVIDENCE_SCALE)
+
+
+def colours(shares: np.ndarray, palette: np.ndarray) -> np.ndarray:
+    """RGBA for shares from 0 to 1. NaN is transparent."""
+    steps = np.rint(np.nan_to_num(shares).clip(0, 1) * 255).astype(np.uint8)
+    return np.concatenate([palette[steps], np.where(np.isnan(shares), 0, 255).astype(np.uint8)[..., None]], -1)
+
+
+class ScoreGrid(NamedTuple):
+    """Cell (0, 0) starts at `origin_px`, less than a cell from the slide's corner. Sizes are in level-0 pixels."""
+
+    origin_px: tuple[int, int]
+    cell_px: int
+    shape: tuple[int, int]
+    # The cells under each patch, as flat indices [N, cells]
+    covered: np.ndarray
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        """float32 [rows, columns]: the mean of the patches over each cell, or NaN."""
+        cells, inverse = np.unique(self.covered.ravel(), return_inverse=True)
+        raster = np.full(self.shape, np.nan, np.float32)
+        raster.flat[cells] = np.bincount(inverse, np.repeat(values, self.covered.shape[1])) / np.bincount(inverse)
+        return raster
+
+    def attention_colours(self, attention: np.ndarray) -> np.ndarray:
+        return colours(self.mean(ranks(attention)), ATTENTION_COLOURS)
+
+    def evidence_colours(self, evidence: np.ndarray) -> np.ndarray:
+        return colours(self.mean(evidence) / (2 * evidence_limit(evidence)) + 0.5, EVIDENCE_COLOURS)
+
+
+def score_grid(coords: np.ndarray, patch_px: int, slide_px: tuple[int, int]) -> ScoreGrid:
+    """Cells divide patches exactly where these lie on a lattice. Others, like CLAM's, are placed to an eighth."""
+    corner = coords.min(0)
+    cell_px = int(np.gcd.reduce((coords - corner).ravel(), initial=patch_px))
+    cell_px = max(
+        cell_px, math.ceil(patch_px / _MAX_CELLS_ACROSS_PATCH), math.ceil(math.sqrt(math.prod(slide_px) / _MAX_CELLS))
+    )
+    origin = corner % cell_px - cell_px * (corner < 0)
+    first, across = np.rint((coords - origin) / cell_px).astype(np.int64).clip(0), max(1, round(patch_px / cell_px))
+    columns, rows = np.maximum(-((origin - slide_px) // cell_px), first.max(0) + across).tolist()
+    within = (np.arange(across)[:, None] * columns + np.arange(across)).ravel()
+    return ScoreGrid(tuple(origin.tolist()), cell_px, (rows, columns), (first @ (1, columns))[:, None] + within)
