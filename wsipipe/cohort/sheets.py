@@ -91,7 +91,7 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def _worksheets(content: bytes) -> list[Iterator[Sequence[object]]]:
-    workbook = CalamineWorkbook.from_filelike(io.BytesIO(content))
+    workbook = CalamineWorkbook.from_filelike(io.BytesIO(content), load_merged_cells=True)  # type: ignore[call-arg]
     names = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
     return [chain(_unmerged(workbook.get_sheet_by_name(name)), [()] * _PADDING_ROWS) for name in names]
 

@@ -80,6 +80,12 @@ def require_known(recipe: EncoderRecipe) -> None:
         raise UsageError(f"{recipe.name!r} is neither listed by `wsipipe encoders` nor the name of a timm model.")
 
 
+def _head_weights(timm_name: str) -> set[str]:
+    with torch.device("meta"):
+        with_head, without = (timm.create_model(timm_name, num_classes=count).state_dict() for count in (1, 0))
+    return with_head.keys() - without.keys()
+
+
 def create_model(recipe: EncoderRecipe, state: State | None) -> Any:
     """The recipe's timm model, loaded strictly from `state`, or with random weights."""
     arguments = dict(recipe.timm_arguments)
@@ -88,7 +94,11 @@ def create_model(recipe: EncoderRecipe, state: State | None) -> Any:
     if state is not None:
         if recipe.weights_layout == "transformers":
             state = to_timm_layout(state, arguments["img_size"])
-        arguments |= {"pretrained": True, "pretrained_cfg_overlay": {"state_dict": state, "custom_load": False}}
+        # If timm had a classifier to drop, it would also let missing weights pass, and leave them random.
+        head = _head_weights(recipe.timm_name)
+        headless = {name: tensor for name, tensor in state.items() if name not in head}
+        overlay = {"source": "timm", "state_dict": headless, "custom_load": False, "num_classes": 0, "label_offset": 0}
+        arguments |= {"pretrained": True, "pretrained_cfg_overlay": overlay}
     return timm.create_model(recipe.timm_name, num_classes=0, **arguments).eval().requires_grad_(False)
 
 

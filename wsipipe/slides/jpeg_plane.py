@@ -21,8 +21,6 @@ _INTERPOLATION_ERROR = 8.0
 
 
 class JpegPlane(Plane):
-    direct = True
-
     def __init__(self, level: Level, reduction: int, image: TiffImage, background: Rgb) -> None:
         self._image = image
         self._tiles_across = math.ceil(image.width_px / image.tile_px[0])

@@ -40,12 +40,11 @@ class Run(NamedTuple):
 class Plane:
     """All sizes are in the plane's own, reduced pixels."""
 
-    direct = False
-
     def __init__(self, level: Level, reduction: int, tile_px: tuple[int, int], run_px: int, background: Rgb) -> None:
         self.reduction, self.background = reduction, background
         self.downsample = level.downsample * reduction
-        self.width_px, self.height_px = math.ceil(level.width_px / reduction), math.ceil(level.height_px / reduction)
+        # A last pixel that is partly outside the image would blend in the tile's padding, which may be black.
+        self.width_px, self.height_px = max(1, level.width_px // reduction), max(1, level.height_px // reduction)
         self.tile_width_px, self.tile_height_px = (side // reduction for side in tile_px)
         self.max_run_tiles = max(1, run_px // max(tile_px))
 

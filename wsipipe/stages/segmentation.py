@@ -1,5 +1,6 @@
 """One slide's tissue and patch grid, with their preview and outline."""
 
+import logging
 import math
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from wsipipe.workspace.files import atomic, write_bytes
 from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.records import SlideRecord, TileHeader
 from wsipipe.workspace.results import ResultFolder
+
+log = logging.getLogger(__name__)
 
 MAX_PATCHES = 2_000_000
 MAX_DAMAGED_SHARE = 0.05
@@ -79,9 +82,10 @@ def segment(workspace: Workspace, recipe: TilingRecipe, record: SlideRecord, sli
     if record.regions:
         from wsipipe.slides.annotations import read_annotations  # shapely is slow to import
 
-        mask = apply_regions(
-            mask, read_annotations(workspace.regions_folder / record.regions, overview.origin_px), *place
-        )
+        areas = read_annotations(workspace.regions_folder / record.regions, overview.origin_px)
+        if not areas:
+            log.warning("%s has no areas, so all of %s is tiled.", Path(record.regions).name, record.slide_id)
+        mask = apply_regions(mask, areas, *place)
     ink = tissue.ink & ~mask
     coords = patches_on_tissue(mask, ink, *place, patch, recipe.min_tissue)
     if (found := len(coords)) > MAX_PATCHES:

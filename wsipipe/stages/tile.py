@@ -1,5 +1,6 @@
 """`wsipipe tile`: find tissue and lay the patch grid."""
 
+from pathlib import Path
 from typing import Any
 
 from wsipipe.encoders.catalog import ENCODERS
@@ -118,7 +119,11 @@ def _write_cohort_page(space: Workspace, recipe: TilingRecipe, tiles: ResultFold
         records.clear()
         for record in cohort_records(space):
             # A file that never opened and is now gone, like a download that has finished, is forgotten.
-            if record.facts is None and tiles.failure(record) and record.locate(space) is None:
+            if (
+                record.facts is None
+                and tiles.failure(record)
+                and not (record.locate(space) or Path(record.paths[0]).is_symlink())
+            ):
                 remove(record_path(space, record.slide_id))
             else:
                 records.append(record)

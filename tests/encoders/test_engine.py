@@ -1,0 +1,137 @@
+"""The tuned execution. Each test that takes `device` also runs on a GPU, where there is one."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from tests.conftest import random_weights
+from tests.made_slides import textured
+from tests.outputs import cosines
+from wsipipe import UsageError, WsipipeError
+from wsipipe.encoders import tuning
+from wsipipe.encoders.backbone import Backbone, Preprocess, load_backbone
+from wsipipe.encoders.catalog import encoder_recipe
+from wsipipe.encoders.engine import Engine
+from wsipipe.encoders.pipeline import Pipeline
+
+PATCHES = np.stack([textured(256, 256, seed, (120 + 9 * seed, 90 + 5 * seed, 170)) for seed in range(11)])
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+def tiny(tmp_path, name):
+    return load_backbone(encoder_recipe(name), random_weights(tmp_path / "w.safetensors", name=name)["weights"])
+
+
+def stub(forward):
+    class Stub(nn.Module):
+        def forward(self, images):
+            return forward(images)
+
+    return Backbone("stub", Preprocess(encoder_recipe("resnet50"), {}), Stub(), "")
+
+
+def plain_features(backbone, patches):
+    return backbone.model(backbone.preprocess(torch.from_numpy(patches))).numpy()
+
+
+def run(engines, pieces, threads=2, compile_model=None):
+    return list(Pipeline(engines, threads, 0, compile_model).encode(enumerate(pieces)))
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_vit", "test_convnext"])
+def test_tuned_features_match_plain_float32(tmp_path, name, device, caplog):
+    backbone = tiny(tmp_path, name)
+    ((_, features),) = run([engine := Engine(backbone, device, "auto", 4)], [PATCHES])
+    assert cosines(features, plain_features(backbone, PATCHES)).min() > 0.998
+    assert "untuned" not in engine.setting
+    assert "cannot run" not in caplog.text
+
+
+@pytest.mark.gpu
+def test_a_compiled_model_on_every_gpu_matches_plain_float32(tmp_path):
+    backbone, devices = tiny(tmp_path, "test_vit"), range(torch.cuda.device_count())
+    engines = [Engine(backbone, torch.device("cuda", index), "auto", 8) for index in devices]
+    features = np.concatenate([part for _, part in run(engines, [PATCHES] * 40, compile_model=True)])
+    assert "compiled" in engines[0].setting
+    assert cosines(features, np.tile(plain_features(backbone, PATCHES), (40, 1))).min() > 0.998
+
+
+def test_batches_have_one_shape_and_span_slides_of_any_patch_size(device):
+    shapes = set()
+    backbone = stub(lambda images: shapes.add(len(images)) or images.mean((2, 3)))
+    pieces = [PATCHES[:3], PATCHES[:0], PATCHES[3:4, :230, :230], PATCHES[4:], PATCHES[:0]]
+    results = run([Engine(backbone, device, "float32", 4) for _ in range(2)], pieces)
+    assert shapes == {4}
+    assert [(tag, len(features)) for tag, features in results] == list(enumerate([3, 0, 1, 7, 0]))
+    for piece, (_, features) in zip(pieces, results, strict=True):
+        if len(piece):
+            np.testing.assert_allclose(features, plain_features(backbone, piece), atol=0.01)
+
+
+def test_running_out_of_memory_halves_the_batch(device):
+    room = {"patches": 8}
+
+    def forward(images):
+        if len(images) > room["patches"]:
+            raise torch.OutOfMemoryError
+        return images.mean((2, 3))
+
+    engine = Engine(backbone := stub(forward), device, "float32", 64)
+    engine.tune([PATCHES], 0, False)
+    assert engine.batch_size == 8
+    room["patches"] = 3  # another job takes memory during the run
+    features = engine.encode([PATCHES])
+    assert engine.batch_size == 2
+    room["patches"] = 11
+    np.testing.assert_allclose(features, plain_features(backbone, PATCHES), atol=0.01)
+    room["patches"] = 0
+    with pytest.raises(WsipipeError, match="even one patch"):
+        engine.encode([PATCHES])
+
+
+def in_half_precision(images):
+    return torch.is_autocast_enabled(images.device.type)
+
+
+@pytest.fixture
+def any_cpu_has_bfloat16(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+
+
+@pytest.mark.usefixtures("any_cpu_has_bfloat16")
+def test_a_setting_that_changes_the_features_is_not_used(device, caplog):
+    engine = Engine(stub(lambda x: x.mean((2, 3)) + 5 * in_half_precision(x)), device, "auto", 4)
+    engine.tune([PATCHES], 0, False)
+    assert engine.setting == "float32"
+    assert "stepping down" in caplog.text
+
+
+@pytest.mark.usefixtures("any_cpu_has_bfloat16")
+def test_a_patch_that_overflows_in_half_precision_is_computed_again(device):
+    def forward(images):
+        means = images.mean((2, 3))
+        return means.masked_fill((means[:, :1] > 1) & in_half_precision(images), torch.inf)
+
+    engine = Engine(backbone := stub(forward), device, "auto", 2)
+    engine.tune([PATCHES[:2]], 0, False)
+    assert engine.setting != "float32"
+    np.testing.assert_allclose(engine.encode([PATCHES]), plain_features(backbone, PATCHES), atol=0.01)
+
+
+def test_a_gpu_tries_compiled_half_precision_first_and_float32_last():
+    settings = map(str, tuning.candidate_settings(torch.device("cuda"), "auto", compiled=True))
+    assert list(settings) == ["float16, compiled", "float16", "bfloat16", "float32"]
+
+
+def test_int8_is_close_to_float32_and_only_for_convolutions(tmp_path):
+    backbone = tiny(tmp_path, "test_resnet")
+    ((_, features),) = run([Engine(backbone, CPU, "int8", 4)], [PATCHES])
+    assert cosines(features, plain_features(backbone, PATCHES)).min() > 0.99
+    with pytest.raises(UsageError, match="convolutional"):
+        Engine(tiny(tmp_path, "test_vit"), CPU, "int8", 4)

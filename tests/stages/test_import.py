@@ -1,0 +1,133 @@
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import torch
+
+import wsipipe
+from tests.conftest import QUICK_TRAINING
+from tests.outputs import arrays, table
+from wsipipe import SlideError, WsipipeError
+from wsipipe.workspace.bag_files import BagFiles
+from wsipipe.workspace.features import FeatureSet
+
+
+def write_h5(path, attributes=(), **datasets):
+    """`attributes` maps a dataset's name, or "/", to its attributes."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with h5py.File(path, "w") as file:
+        file.update(datasets)
+        for name, values in dict(attributes).items():
+            file[name].attrs.update(values)
+
+
+def write_pt(path, value):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    torch.save(value, path)
+
+
+def clam(name, features, coords):
+    write_h5(f"in/h5_files/{name}.h5", features=features, coords=coords.astype(np.int32))
+    write_pt(f"in/pt_files/{name}.pt", torch.from_numpy(features))
+    write_h5(
+        f"in/patches/{name}.h5",
+        {"coords": {"patch_size": 128, "patch_level": 1, "downsample": [2.0001, 2.0003]}},
+        coords=coords,
+    )
+
+
+def trident(name, features, coords):
+    stated = {"coords": {"patch_size": 256, "patch_size_level0": 256, "target_magnification": 20, "overlap": 0}}
+    write_h5(f"in/20x/patches/{name}_patches.h5", stated, coords=coords)
+    write_h5(
+        f"in/20x/features_uni/{name}.h5", stated | {"features": {"encoder": "uni"}}, features=features, coords=coords
+    )
+    write_h5(f"in/20x/slide_features_titan/{name}.h5", stated, features=features[0], coords=coords)
+
+
+def stamp(name, features, coords):
+    stated = {"/": {"extractor": "ctranspath", "unit": "um", "tile_size_um": 128.0, "feat_type": "tile"}}
+    write_h5(
+        f"in/ctranspath-1a2b3c4d/{name}.h5",
+        stated,
+        feats=features.astype(np.float16),
+        coords=coords.astype(np.float32) / 2,
+    )
+
+
+def convert(study, layout):
+    originals = {path.stem: arrays(path) for path in study.features.glob("*.h5")}
+    for name, stored in originals.items():
+        layout(name, stored["features"].astype(np.float32), stored["coords"])
+    study.out.rename("earlier")
+    return originals
+
+
+@pytest.mark.parametrize("layout", [clam, trident, stamp])
+def test_each_tools_features_train_and_are_drawn_in_place(study, layout):
+    originals = convert(study, layout)
+    outcome = wsipipe.import_features("in")
+    assert (len(outcome.done), outcome.failed, len(wsipipe.Workspace().feature_sets())) == (12, {}, 1)
+    np.testing.assert_array_equal(arrays(outcome.path / "s01.h5")["features"], originals["s01"]["features"])
+    assert len(wsipipe.import_features("in").reused) == 12
+    trained = table(wsipipe.train(**QUICK_TRAINING).path / "predictions.csv")
+    heatmap = wsipipe.heatmap(study.slides / "s01.svs", picture_px=400)
+    drawn = arrays(heatmap.path / "s01.h5")
+    assert (drawn["coords"].tolist(), drawn["patch_size_level0"]) == (originals["s01"]["coords"].tolist(), 256)
+    assert f"p = {float(trained['s01']['p_tumor']):.3f}); scored by the fold" in heatmap.lines[0]
+
+
+def test_bare_tensors_train_and_predict_and_heatmap_says_why_it_cannot_draw(study):
+    convert(study, lambda name, features, _: write_pt(f"in/{name}.pt", torch.from_numpy(features)))
+    wsipipe.import_features("in")
+    trained = table(wsipipe.train(**QUICK_TRAINING).path / "predictions.csv")
+    assert float(table(wsipipe.predict().path)["s02"]["p_tumor"]) == pytest.approx(
+        float(trained["s02"]["p_tumor"]), rel=1e-4
+    )
+    assert "without patch coordinates" in wsipipe.heatmap(study.slides / "s01.svs").failed["s01"]
+    with pytest.raises(SlideError, match="without patch coordinates"):
+        wsipipe.heatmap("s01")
+    write_pt("narrow/x.pt", torch.ones(3, 7))
+    with pytest.raises(WsipipeError, match=r"width \(96 against 7\)"):
+        wsipipe.predict(features=wsipipe.import_features("narrow").path.name)
+
+
+def test_each_bad_file_costs_only_itself_and_is_accounted_for(here):
+    for name in "ab":
+        write_pt(f"in/{name}.pt", torch.rand(5, 8))
+    bad = {
+        "object": ({"features": Path("x")}, "unsafe"),
+        "nan": (torch.full((5, 8), torch.nan), "not finite"),
+        "huge": (torch.full((5, 8), 1e6), "float16"),
+        "empty": (torch.ones(0, 8), "not empty"),
+        "narrow": (torch.ones(5, 7), "the others 8"),
+    }
+    for name, (value, _) in bad.items():
+        write_pt(f"in/{name}.pt", value)
+    Path("in/cut.h5").write_bytes(b"\x89HDF")
+    outcome, status = wsipipe.import_features("in"), "\n".join(wsipipe.status().lines)
+    assert outcome.done == ["a", "b"]
+    for name, (_, cause) in (bad | {"cut": (None, "truncated")}).items():
+        assert cause in outcome.failed[name]
+        assert outcome.failed[name] in status
+
+
+def test_two_unnamed_encoders_are_not_mixed(here):
+    for folder in ("resnet", "uni"):
+        write_pt(f"{folder}/a.pt", torch.rand(5, 8))
+    first = wsipipe.import_features("resnet").path
+    assert "--encoder" in wsipipe.import_features("uni").failed["a"]
+    assert wsipipe.import_features("uni", encoder="uni").path != first
+
+
+def test_any_rows_of_a_pooled_bag_are_read_from_disk(here):
+    parts = [torch.rand(count, 6).half() for count in (4, 1, 7)]
+    for index, part in enumerate(parts):
+        write_pt(f"in/{index}.pt", part)
+    wsipipe.import_features("in")
+    space = wsipipe.Workspace()
+    files = FeatureSet(space, *(file.recipe for file in space.feature_sets().values())).account([])[0]
+    reader, rows = BagFiles([list(files.values())]), np.array([0, 3, 5, 6, 11])
+    np.testing.assert_array_equal(reader.read(0), np.concatenate(parts))
+    np.testing.assert_array_equal(reader.read(0, rows), np.concatenate(parts)[rows])
