@@ -7,6 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from wsipipe.mil.layers import mean_tile
+
+SAMPLE_TILES = 16_384  # a fit estimates the mean and covariance of the features from this many tiles
+
 # A step on a whole bag holds float32 copies of its features, and activations with their gradients.
 _STEP_BYTES_PER_FEATURE = 12
 _STEP_BYTES_PER_TILE = 16_384
@@ -57,6 +61,7 @@ class BagStore:
         self.sizes, self.width, self.device = list(reader.sizes), reader.width, torch.device(device)
         self._reader = reader
         self._kept: dict[int, Tensor] = {}
+        self._means: dict[int, Tensor] = {}
         step = _STEP_BYTES_FIXED + max(self.sizes) * (self.width * _STEP_BYTES_PER_FEATURE + _STEP_BYTES_PER_TILE)
         self._room = {torch.device("cpu"): memory_budget_bytes - step}
         if self.device.type == "cuda":
@@ -64,15 +69,22 @@ class BagStore:
             self._room = {self.device: int(free * _GPU_SHARE) - step, **self._room}
 
     def read(self, index: int, rows: Tensor | None = None) -> Tensor:
-        """Return a bag, or its ascending `rows` (a CPU tensor), on the device and in the stored precision."""
+        """Return a bag, or its ascending `rows`, on the device and in the stored precision."""
         bag = self._kept.get(index)
         if bag is None:
-            bag = torch.from_numpy(self._reader.read(index, None if rows is None else rows.numpy()))
-            if rows is None:
-                bag = self._keep(index, bag)
-        elif rows is not None:
+            fits = self.sizes[index] * self.width * torch.float32.itemsize <= max(self._room.values())
+            if rows is not None and not fits:
+                return to_device(torch.from_numpy(self._reader.read(index, rows.cpu().numpy())), self.device)
+            bag = self._keep(index, torch.from_numpy(self._reader.read(index)))
+        if rows is not None:
             bag = bag.index_select(0, to_device(rows, bag.device))
         return to_device(bag, self.device)
+
+    def mean(self, index: int) -> Tensor:
+        """A bag's mean tile [width] in float32. It is remembered, so that later folds need not read the bag for it."""
+        if index not in self._means:
+            self._means[index] = mean_tile(self.read(index))
+        return self._means[index]
 
     def _keep(self, index: int, bag: Tensor) -> Tensor:
         for place, room in self._room.items():

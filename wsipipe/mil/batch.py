@@ -12,19 +12,19 @@ from torch.nn.utils.rnn import pad_sequence
 class Bag(NamedTuple):
     features: Tensor  # [N, D], as stored
     bias: Tensor  # [N], added to the attention logits: the scorer's prior and the sampling correction
-    offset: Tensor  # [outputs], added to the output: the scorer's verdict on the whole bag
+    mean: Tensor  # [D]: of the whole bag, before any tile was masked or left out
 
 
 class Batch(NamedTuple):
     features: Tensor  # [B, N, D]
     bias: Tensor  # [B, N], -inf on padding
-    offset: Tensor  # [B, outputs]
+    means: Tensor  # [B, D]
     sizes: list[int]
 
 
 def collate(bags: Sequence[Bag]) -> Batch:
-    features, bias, offset = (list(part) for part in zip(*bags, strict=True))
-    return Batch(pad(features, 0), pad(bias, -math.inf), torch.stack(offset), [len(bag) for bag in features])
+    features, bias, means = (list(part) for part in zip(*bags, strict=True))
+    return Batch(pad(features, 0), pad(bias, -math.inf), torch.stack(means), [len(bag) for bag in features])
 
 
 def pad(tensors: list[Tensor], value: float) -> Tensor:

@@ -20,6 +20,7 @@ PositiveCount = Annotated[int, Meta(ge=1)]
 Weight = Annotated[float, Meta(ge=0)]
 Positive = Annotated[float, Meta(gt=0)]
 Share = Annotated[float, Meta(ge=0, lt=1)]
+Fraction = Annotated[float, Meta(gt=0, le=1)]
 
 
 class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -30,10 +31,13 @@ class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True, k
 
     # Network
     standardise: bool = True
+    bag_centring: Annotated[float, Meta(ge=0, le=1)] = 0.5
+    damped_components: Count = 32
+    initialisation: Literal["uniform", "xavier"] = "uniform"
     hidden: PositiveCount = 256
-    dropout: Share = 0.25
+    dropout: Share = 0.0
     attention: Literal["plain", "gated"] = "plain"
-    attention_width: PositiveCount = 128
+    attention_width: PositiveCount = 64
     attention_activation: Literal["tanh", "relu"] = "tanh"
     attention_bias: bool = True
     attention_dropout: Share = 0.0
@@ -47,21 +51,24 @@ class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True, k
 
     # Tile scorer and sampling
     scorer: bool = True
-    scorer_steps: PositiveCount = 300
-    scorer_learning_rate: Positive = 1e-3
-    scorer_weight_decay: Weight = 0.1
-    scorer_sharpness: Positive = 4.0
-    sampled_tiles: Count = 128
+    scorer_rounds: PositiveCount = 4
+    scorer_wide_share: Fraction = 0.015
+    scorer_narrow_share: Fraction = 0.004
+    scorer_shrinkage: Annotated[float, Meta(ge=1e-3)] = 0.005
+    scorer_sharpness: Positive = 8.0
+    sampled_tiles: Count = 32
 
     # Optimisation
-    epochs: PositiveCount = 8
-    min_steps: Count = 100
-    bags_per_step: PositiveCount = 8
-    learning_rate: Positive = 1e-3
-    weight_decay: Weight = 1e-5
+    epochs: PositiveCount = 16
+    min_steps: Count = 60
+    bags_per_step: PositiveCount = 16
+    learning_rate: Positive = 2e-3
+    weight_decay: Weight = 1e-3
+    bag_noise: Weight = 0.8
+    tile_noise: Weight = 0.6
     cosine_schedule: bool = True
     balance_classes: bool = True
-    select_by: Literal["loss", "score", "last"] = "loss"
+    select_by: Literal["loss", "score", "last"] = "last"
     patience: Count = 0
     min_epochs: Count = 0
     time_bins: PositiveCount = 4
@@ -71,7 +78,7 @@ class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True, k
     student: Literal["abmil", "transmil", "dsmil"] = "abmil"
     masks: Literal["ham", "l-ham", "r-ham", "lr-ham"] = "r-ham"
     mask_high: Share = 0.01
-    mask_high_share: Annotated[float, Meta(gt=0, le=1)] = 0.5
+    mask_high_share: Fraction = 0.5
     mask_high_decay: bool = True
     mask_low: Share = 0.2
     mask_random: Share = 0.5
@@ -79,6 +86,7 @@ class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True, k
     teacher_temperature: Positive = 0.1
     ema_momentum: Annotated[float, Meta(ge=0, le=1)] | None = None
     ema_schedule: bool = False
+    teacher_every: PositiveCount = 8
 
     def __post_init__(self) -> None:
         for name, value in msgspec.structs.asdict(self).items():
@@ -99,9 +107,10 @@ class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True, k
 
 
 _PAPER = {
-    "hidden": 512, "heads": 8, "landmarks": 256, "scorer": False, "sampled_tiles": 0, "epochs": 200, "min_steps": 0,
+    "hidden": 512, "attention_width": 128, "weight_decay": 1e-5, "heads": 8, "landmarks": 256, "scorer": False, "sampled_tiles": 0, "epochs": 200, "min_steps": 0,
     "bags_per_step": 1, "learning_rate": 2e-4, "balance_classes": False, "select_by": "score", "patience": 30,
-    "min_epochs": 132, "ema_momentum": 0.9999,
+    "min_epochs": 132, "bag_noise": 0, "tile_noise": 0,
+    "bag_centring": 0, "damped_components": 0, "initialisation": "xavier", "dropout": 0.25, "ema_momentum": 0.9999, "teacher_every": 1,
 }  # fmt: skip
 _CLAM = {"attention": "gated", "attention_width": 256, "attention_dropout": 0.25}
 _CLAM_SCHEDULE = {
@@ -191,8 +200,8 @@ def describe(hp: Hyperparameters) -> str:
     sentences = [f"Patch features were {scaled}projected to {hp.hidden} dimensions and aggregated by {pooling}."]
     if hp.scorer:
         sentences.append(
-            "A linear patch scorer, fitted first by smooth max pooling, was added to the attention logits "
-            "and to the slide's output."
+            "Linear patch detectors, fitted first as matched filters and weighted by their cross-fitted loss on the "
+            "training slides, were added to the attention logits and, by smooth max pooling, to the slide's output."
         )
     length = f"up to {hp.epochs} epochs" if hp.patience else f"{hp.epochs} epochs"
     if hp.min_steps:

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from wsipipe.mil.aggregators.base import Pooled
 from wsipipe.mil.batch import Bag, collate
+from wsipipe.mil.layers import mean_tile
 from wsipipe.mil.network import Network
+from wsipipe.mil.scorer import scan
 
 
 class Explanation(NamedTuple):
@@ -20,29 +22,33 @@ class Explanation(NamedTuple):
 @torch.inference_mode()
 def predict(network: Network, features: Tensor) -> np.ndarray:
     """Return exactly `explain(network, features).output`, without the maps."""
-    return _output(network, _pool(network, features.to(network.centre.device)))
+    return _run(network, features)[0]
 
 
 @torch.inference_mode()
 def explain(network: Network, features: Tensor) -> Explanation:
     """Score a whole bag [N, D], in float32 on the network's device."""
-    features = features.to(network.centre.device)
-    pooled = _pool(network, features)
+    output, pooled, scores = _run(network, features)
     evidence = network.aggregator.evidence(pooled)[0]
-    if network.scorer is not None:
-        evidence = evidence + network.scorer.to_output(network.scorer.scan(features, network.standardiser))
+    if network.scorer is not None and scores is not None:
+        evidence = network.scorer.to_output(scores).lerp(evidence, network.share)
     # Where each class has its own map, the predicted class's is the one that decided.
-    attention = pooled.attention[0].expand(-1, network.outputs)[:, pooled.output[0].argmax()]
+    attention = pooled.attention[0].expand(-1, network.outputs)[:, output.argmax()]
     evidence = _log_odds(evidence) if network.outputs > 1 else evidence * network.spread
-    return Explanation(_output(network, pooled), attention.contiguous().cpu().numpy(), evidence.cpu().numpy())
+    return Explanation(output, attention.contiguous().cpu().numpy(), evidence.cpu().numpy())
 
 
-def _pool(network: Network, features: Tensor) -> Pooled:
-    return network.eval()(collate([Bag(features, *network.guide(features))]))
-
-
-def _output(network: Network, pooled: Pooled) -> np.ndarray:
-    return (network.centre + network.spread * pooled.output[0]).cpu().numpy()
+def _run(network: Network, features: Tensor) -> tuple[np.ndarray, Pooled, Tensor | None]:
+    """Return the output, the network's workings and the scorer's tile scores."""
+    features = features.to(network.centre.device)
+    if network.scorer is None:
+        scores, prior, verdict = None, network.centre.new_zeros(len(features)), network.centre.new_zeros(1)
+    else:
+        scores = scan(features, network.scorer.weight, network.standardiser)
+        prior, verdict = network.scorer.guide(scores)
+    pooled = network.eval()(collate([Bag(features, prior, mean_tile(features))]))
+    output = network.centre + network.spread * verdict.lerp(pooled.output[0], network.share)
+    return output.cpu().numpy(), pooled, scores
 
 
 def _log_odds(logits: Tensor) -> Tensor:

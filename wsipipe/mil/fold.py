@@ -8,7 +8,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from wsipipe.mil.bags import BagStore, to_device
+from wsipipe.mil.bags import SAMPLE_TILES, BagStore, to_device
 from wsipipe.mil.batch import Bag
 from wsipipe.mil.config import Hyperparameters
 from wsipipe.mil.sampling import draw
@@ -35,8 +35,9 @@ class Fold:
     hp: Hyperparameters
     on_epoch: Callable[[EpochRecord], None] | None = None
     history: list[EpochRecord] = field(default_factory=list)
-    # By bag: the scorer's attention prior, on the CPU, and its output. Empty without a scorer.
-    guides: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    # From the scorer, by bag: the attention prior, on the CPU, and the validation bags' outputs.
+    priors: dict[int, Tensor] = field(default_factory=dict)
+    verdicts: dict[int, Tensor] = field(default_factory=dict)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -57,32 +58,27 @@ class Fold:
     def targets_of(self, bags: list[int]) -> Tensor:
         return to_device(self.targets[bags], self.store.device)
 
-    def needs_sampling(self, size: int) -> bool:
-        return 0 < self.hp.sampled_tiles < size
+    def prior(self, index: int) -> Tensor:
+        return self.priors[index] if self.priors else torch.zeros(self.store.sizes[index])
 
     def whole_bag(self, index: int) -> Bag:
-        prior, offset = self._guide(index)
-        return Bag(self.store.read(index), to_device(prior, self.store.device), offset)
+        return Bag(self.store.read(index), to_device(self.prior(index), self.store.device), self.store.mean(index))
 
-    def sampled_bag(self, index: int, generator: torch.Generator | None = None) -> Bag:
-        prior, offset = self._guide(index)
-        features, rows, log_weights = self.sample(index, prior[:, None], generator)
-        return Bag(features, to_device(prior[rows] + log_weights, self.store.device), offset)
+    def sampled_bag(self, index: int, generator: torch.Generator | None = None, among: Tensor | None = None) -> Bag:
+        """Read only the tiles that `draw` picks, from the whole bag or from `among` its rows."""
+        rows, bias = among, self.prior(index)
+        if rows is not None:
+            bias = to_device(bias, rows.device)[rows]
+        if 0 < self.hp.sampled_tiles < len(bias):
+            drawn, log_weights = draw(bias, self.hp.sampled_tiles, generator)
+            rows, bias = drawn if rows is None else rows[drawn], bias[drawn] + log_weights
+        return Bag(self.store.read(index, rows), to_device(bias, self.store.device), self.store.mean(index))
 
-    def sample(
-        self, index: int, prior: Tensor, generator: torch.Generator | None = None
-    ) -> tuple[Tensor, Tensor | slice, Tensor]:
-        """Read only the tiles that `draw` picks. Return their features, rows and log weights."""
-        if not self.needs_sampling(len(prior)):
-            return self.store.read(index), slice(None), torch.zeros(len(prior))
-        rows, log_weights = draw(prior, self.hp.sampled_tiles, generator)
-        return self.store.read(index, rows), rows, log_weights
-
-    def _guide(self, index: int) -> tuple[Tensor, Tensor]:
-        return self.guides.get(index) or (
-            torch.zeros(self.store.sizes[index]),
-            torch.zeros(1, device=self.store.device),
-        )
+    def sample_of_tiles(self) -> Tensor:
+        """Random tiles [n, D], equally many from each training bag as far as it has them."""
+        count = math.ceil(SAMPLE_TILES / len(self.train))
+        rows = (torch.randperm(self.store.sizes[bag])[:count].sort().values for bag in self.train)
+        return torch.cat([self.store.read(bag, chosen) for bag, chosen in zip(self.train, rows, strict=True)])
 
     def record(self, stage: str, epoch: int, train_loss: Tensor, val_outputs: Tensor | None) -> EpochRecord:
         val_loss = val_score = torch.tensor(math.nan)

@@ -1,11 +1,29 @@
 """Small layers that the networks share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
-BLOCK_TILES = 512  # as float32, a block of this many tiles stays in the CPU's cache
+_COVARIANCE_ROWS = 1024
+_BLOCK_VALUES = 2**17  # as float32, a block of this size stays in the CPU's cache
+
+
+def float_blocks(features: Tensor) -> Iterator[Tensor]:
+    """Stored features [N, D] as float32, a few rows at a time on a CPU."""
+    rows = max(1, _BLOCK_VALUES // features.shape[1]) if features.is_cpu else len(features)
+    return (block.float() for block in features.split(rows))
+
+
+def mean_tile(features: Tensor) -> Tensor:
+    return torch.stack([block.sum(0) for block in float_blocks(features)]).sum(0) / len(features)
+
+
+def random_integers(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Narrow uniform integers in the shape of `values`, cut from 64-bit draws: a CPU pays by the draw, not by the bit."""
+    count = values.numel()
+    words = torch.empty(-(-count * dtype.itemsize // 8), dtype=torch.int64, device=values.device)
+    return words.random_(-(2**63), None).view(dtype)[:count].view(values.shape)
 
 
 class Dropout(nn.Module):
@@ -18,8 +36,7 @@ class Dropout(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         if not (self.training and self.rate):
             return values
-        words = torch.empty((values.numel() + 3) // 4, dtype=torch.int64, device=values.device)
-        draws = words.random_(-(2**63), None).view(torch.int16)[: values.numel()].view(values.shape)
+        draws = random_integers(values, torch.int16)
         kept = draws.ge_(int(self.rate * 2**16) - 2**15).to(values.dtype)
         return values * kept.div_(1 - self.rate)
 
@@ -35,19 +52,24 @@ class Standardiser(nn.Module):
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("scale", torch.ones(width))
 
-    def fit(self, bags: Iterable[Tensor]) -> None:
-        counts, means, variances = [], [], []
-        for bag in bags:
-            mean = bag.float().mean(0)
-            counts.append(len(bag))
-            means.append(mean)
-            variances.append((bag - mean).square_().mean(0))
-        shares = torch.tensor(counts, device=self.mean.device) / sum(counts)
-        self.mean = shares @ torch.stack(means)
-        deviation = (shares @ (torch.stack(variances) + (torch.stack(means) - self.mean).square())).sqrt()
+    def fit(self, tiles: Tensor) -> None:
+        self.mean = mean_tile(tiles)
+        squares = torch.stack([(block - self.mean).square_().sum(0) for block in float_blocks(tiles)])
+        deviation = (squares.sum(0) / len(tiles)).sqrt()
         # A feature that is constant in training, up to rounding, would otherwise explode on a new slide.
         constant = deviation <= 1e-5 * self.mean.abs() + 1e-3 * deviation.median()
         self.scale = torch.where(constant, 0, 1 / deviation)
 
+    def covariance(self, tiles: Tensor) -> Tensor:
+        """The second moments [D, D] of stored tiles [N, D] after standardising."""
+        total = self.mean.new_zeros(len(self.mean), len(self.mean))
+        for block in map(self, tiles.split(_COVARIANCE_ROWS)):
+            total.addmm_(block.T, block)
+        return total / len(tiles)
+
     def forward(self, features: Tensor) -> Tensor:
-        return features.to(torch.float32, copy=True).sub_(self.mean).mul_(self.scale)
+        return (
+            features.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+            .sub_(self.mean)
+            .mul_(self.scale)
+        )

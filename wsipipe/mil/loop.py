@@ -13,6 +13,7 @@ from wsipipe.mil.batch import Batch, collate
 from wsipipe.mil.config import Hyperparameters
 from wsipipe.mil.fold import EpochRecord, Fold
 from wsipipe.mil.network import Network
+from wsipipe.mil.optimiser import Adam
 
 _MIN_BFLOAT16_VALUES = 2**19  # below this, preparing a kernel for each new shape costs more than bfloat16 saves
 
@@ -34,10 +35,7 @@ class Trainer:
 
     def __init__(self, network: Network, fold: Fold) -> None:
         self.network, self.fold, self.hp = network, fold, fold.hp
-        parameters = [*network.projection.parameters(), *network.aggregator.parameters()]
-        self.optimiser = torch.optim.Adam(
-            parameters, self.hp.learning_rate, weight_decay=self.hp.weight_decay, fused=True
-        )
+        self.optimiser = Adam(network.parameters(), self.hp.learning_rate, self.hp.weight_decay)
 
     def autocast(self, batch: Batch) -> torch.autocast:
         device = batch.features.device
@@ -56,9 +54,7 @@ class Trainer:
 
     def step(self, bags: list[int]) -> Tensor:
         loss = self.loss(bags)
-        self.optimiser.zero_grad()
-        loss.backward()
-        self.optimiser.step()
+        self.optimiser.descend(loss)
         return loss.detach()
 
     @torch.no_grad()
@@ -78,7 +74,7 @@ class Trainer:
         checkpoint = Checkpoint(self.hp)
         for epoch in range(1, self.fold.epochs + 1):
             if self.hp.cosine_schedule:
-                self.optimiser.param_groups[0]["lr"] = self.hp.learning_rate * cosine((epoch - 1) / self.fold.epochs)
+                self.optimiser.learning_rate = self.hp.learning_rate * cosine((epoch - 1) / self.fold.epochs)
             self.network.train()
             loss = torch.stack([self.step(bags) for bags in self.fold.shuffled_groups()]).mean()
             checkpoint.offer(self.fold.record(stage, epoch, loss, self.validate()), self.network)

@@ -1,7 +1,6 @@
 """Masked hard instance mining (Tang et al., 2023): a teacher hides the easiest tiles from a student."""
 
 import copy
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,6 @@ from wsipipe.mil.fold import Fold
 from wsipipe.mil.loop import Trainer, cosine
 from wsipipe.mil.masking import surviving_rows
 from wsipipe.mil.network import Network
-from wsipipe.mil.sampling import draw
 
 _TEACHER_TIME_CONSTANTS = 5  # what a momentum of 0.9999 comes to in the paper's 200 epochs of 266 bags
 _TEACHER_BATCH_TILES = 4096
@@ -32,6 +30,9 @@ class StudentTrainer(Trainer):
     def __init__(self, student: Network, teacher: Network, fold: Fold) -> None:
         super().__init__(student, fold)
         self.teacher = teacher.train()  # its dropout stays on, as in the authors' code
+        self.teacher.conditioner.eval()  # but masks should follow the tiles, not the noise added to them
+        self._salience: dict[int, Tensor] = {}
+        self._embeddings: dict[int, Tensor] = {}
         self.steps_done, self.steps = 0, fold.epochs * fold.steps_per_epoch
 
     @property
@@ -46,9 +47,11 @@ class StudentTrainer(Trainer):
         return 1 - (1 - start) * (self.decay if self.hp.ema_schedule else 1)
 
     def loss(self, bags: list[int]) -> Tensor:
-        hard_bags, embeddings = zip(*self.mine(bags), strict=True)
-        loss, pooled = self.supervise(collate(hard_bags), bags)
-        consistency = consistency_loss(pooled.embedding, torch.stack(embeddings), self.hp.teacher_temperature)
+        if (self.steps_done // self.fold.steps_per_epoch) % self.hp.teacher_every == 0:
+            self._consult_teacher(bags)
+        loss, pooled = self.supervise(collate([self.hard_bag(bag) for bag in bags]), bags)
+        embeddings = torch.stack([self._embeddings[bag] for bag in bags])
+        consistency = consistency_loss(pooled.embedding, embeddings, self.hp.teacher_temperature)
         return loss + self.hp.consistency_weight * consistency
 
     def step(self, bags: list[int]) -> Tensor:
@@ -58,26 +61,21 @@ class StudentTrainer(Trainer):
         return loss
 
     @torch.no_grad()
-    def mine(self, bags: list[int]) -> Iterator[tuple[Bag, Tensor]]:
-        """Yield what the student sees of each bag, and the teacher's embedding of all of it."""
-        small = len(bags) * max(self.fold.store.sizes[bag] for bag in bags) <= _TEACHER_BATCH_TILES
+    def _consult_teacher(self, bags: list[int]) -> None:
+        """Note the teacher's view of the whole bags. It changes slowly, so it can serve for several epochs."""
+        sizes = self.fold.store.sizes
+        small = len(bags) * max(sizes[bag] for bag in bags) <= _TEACHER_BATCH_TILES
         for group in [bags] if small else [[bag] for bag in bags]:
-            whole = [self.fold.whole_bag(bag) for bag in group]
-            batch = collate(whole)
+            batch = collate([self.fold.whole_bag(bag) for bag in group])
             with self.autocast(batch):
                 pooled = self.teacher(batch)
             salience = pooled.attention if pooled.salience is None else pooled.salience
-            for bag, scores, embedding in zip(whole, salience, pooled.embedding, strict=True):
-                yield self._mask_then_sample(bag, scores[: len(bag.bias)]), embedding
+            for bag, scores, embedding in zip(group, salience, pooled.embedding, strict=True):
+                self._salience[bag], self._embeddings[bag] = scores[: sizes[bag]].clone(), embedding
 
-    def _mask_then_sample(self, bag: Bag, salience: Tensor) -> Bag:
-        """In this order, or sampling would bring back the tiles that the mask is there to hide."""
-        rows = surviving_rows(salience, self.hp, self.decay)
-        bias = bag.bias[rows]
-        if self.fold.needs_sampling(len(rows)):
-            drawn, log_weights = draw(bias[:, None], self.hp.sampled_tiles)
-            rows, bias = rows[drawn], bias[drawn] + log_weights
-        return Bag(bag.features.index_select(0, rows), bias, bag.offset)
+    def hard_bag(self, bag: int) -> Bag:
+        """Mask first and sample what is left, or sampling would bring back the tiles that the mask hides."""
+        return self.fold.sampled_bag(bag, among=surviving_rows(self._salience[bag], self.hp, self.decay))
 
 
 def train_mhim(network: Network, fold: Fold) -> Network:

@@ -12,6 +12,7 @@ from wsipipe.mil.aggregators.clam import CLAM
 from wsipipe.mil.aggregators.dsmil import DSMIL
 from wsipipe.mil.aggregators.transmil import TransMIL
 from wsipipe.mil.batch import Batch
+from wsipipe.mil.conditioning import Conditioner
 from wsipipe.mil.config import Hyperparameters
 from wsipipe.mil.layers import Dropout, Standardiser
 from wsipipe.mil.scorer import TileScorer
@@ -33,12 +34,14 @@ Projection = Callable[[], nn.Module]
 class Network(nn.Module):
     centre: Tensor
     spread: Tensor
+    share: Tensor  # of the output; the rest is the scorer's
 
     def __init__(self, hp: Hyperparameters, width: int, directions: Tensor, projection: Projection | None) -> None:
         super().__init__()
         self.outputs = directions.shape[1]
         self.standardiser = Standardiser(width)
-        self.scorer = TileScorer(width, directions, hp.scorer_sharpness) if hp.scorer else None
+        self.conditioner = Conditioner(width, hp)
+        self.scorer = TileScorer(width, directions, hp) if hp.scorer else None
         self.projection = (
             projection()
             if projection
@@ -47,23 +50,17 @@ class Network(nn.Module):
         self.aggregator = AGGREGATORS[hp.aggregator](hp, self.outputs)
         self.register_buffer("centre", torch.tensor(0.0))
         self.register_buffer("spread", torch.tensor(1.0))
+        self.register_buffer("share", torch.tensor(0.5 if hp.scorer else 1.0))
         for layer in self.modules():
-            if isinstance(layer, nn.Linear):
+            if hp.initialisation == "xavier" and isinstance(layer, nn.Linear):
                 nn.init.xavier_normal_(layer.weight)
                 if layer.bias is not None:
                     nn.init.zeros_(layer.bias)
 
     def forward(self, batch: Batch) -> Pooled:
-        tiles = self.projection(self.standardiser(batch.features).flatten(0, 1))
+        features = self.conditioner(self.standardiser(batch.features), self.standardiser(batch.means))
+        tiles = self.projection(features.flatten(0, 1))
         return self.aggregator(tiles.unflatten(0, batch.bias.shape), batch)
-
-    def guide(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The scorer's attention prior [N] and output [outputs] for a whole bag. Both are zero without a scorer."""
-        zeros = self.centre.new_zeros(len(features))
-        if self.scorer is None:
-            return zeros, self.centre.new_zeros(self.outputs)
-        scores = self.scorer.scan(features, self.standardiser)
-        return self.scorer.prior(scores), self.scorer.to_output(self.scorer.pool(scores, zeros))
 
 
 def build_network(

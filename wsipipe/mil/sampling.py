@@ -5,12 +5,12 @@ from torch import Tensor
 
 
 def draw(prior: Tensor, count: int, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
-    """Choose `count` of more than `count` tiles, half by softmax(prior [N, K]) and half uniformly.
+    """Choose `count` of more than `count` tiles, half by softmax(prior [N]) and half uniformly.
 
     Returns ascending rows, and the log of the number of tiles that each stands for. This is priority sampling
     (Duffield, Lund and Thorup, 2007): weighted sums are unbiased, and the fixed size needs no wait for a GPU.
     """
-    share = prior.T.softmax(1).mean(0) + 1 / len(prior)
+    share = prior.softmax(0) + 1 / len(prior)
     priority = share / (1 - torch.rand(len(prior), device=prior.device, generator=generator))
     best = priority.topk(count + 1)
     rows = best.indices[:-1].sort().values

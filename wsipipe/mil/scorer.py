@@ -1,41 +1,52 @@
-"""The linear tile scorer of the default recipe: one detector for each way in which a tile can move the output."""
+"""The default recipe's tile scorer: linear detectors, each for one way in which a tile can move the output."""
+
+import math
 
 import torch
 from torch import Tensor, nn
 
-from wsipipe.mil.layers import BLOCK_TILES, Standardiser
+from wsipipe.mil.config import Hyperparameters
+from wsipipe.mil.layers import Standardiser, float_blocks
+
+SCALES = 2  # each direction has a detector for large findings and one for small
+
+
+def scan(features: Tensor, weight: Tensor, standardiser: Standardiser) -> Tensor:
+    """Score a stored bag [N, D] with detectors [K, D], without making a standardised copy of it."""
+    weight = weight * standardiser.scale
+    return torch.cat([block @ weight.T for block in float_blocks(features)]) - weight @ standardiser.mean
+
+
+def smooth_max(scores: Tensor, sharpness: float) -> Tensor:
+    """Log-mean-exp, [N, K] to [K]: the mean at a low sharpness, the maximum at a high one."""
+    return ((sharpness * scores).logsumexp(0) - math.log(len(scores))) / sharpness
 
 
 class TileScorer(nn.Module):
+    """K detectors. It is fitted in closed form, so it has buffers and no parameters."""
+
+    weight: Tensor  # [K, D], on standardised features; scores have unit variance over the training tiles
     directions: Tensor  # [K, outputs]
-    trust: Tensor  # [K]: the weight of each detector in the output; 0 for one that is not used
+    trust: Tensor  # [K]: the weight of each detector in the output, 0 or more
+    bias: Tensor  # [outputs]
+    merit: Tensor  # the share of the training loss that it explains, from 0 to 1
 
-    def __init__(self, width: int, directions: Tensor, sharpness: float) -> None:
+    def __init__(self, width: int, directions: Tensor, hp: Hyperparameters) -> None:
         super().__init__()
-        self.sharpness = sharpness
-        self.weight = nn.Parameter(torch.zeros(len(directions), width))
-        self.bias = nn.Parameter(torch.zeros(len(directions)))
-        self.register_buffer("directions", directions)
-        self.register_buffer("trust", torch.ones(len(directions)))
-
-    def forward(self, standardised: Tensor) -> Tensor:
-        return standardised @ self.weight.T + self.bias
-
-    @torch.no_grad()
-    def scan(self, features: Tensor, standardiser: Standardiser) -> Tensor:
-        """Score a whole stored bag, [N, D] to [N, K], without making a standardised copy of it."""
-        weight = self.weight * standardiser.scale
-        blocks = features.split(BLOCK_TILES) if features.is_cpu else [features]
-        return torch.cat([block.float() @ weight.T for block in blocks]) + (self.bias - weight @ standardiser.mean)
-
-    def pool(self, scores: Tensor, log_weights: Tensor) -> Tensor:
-        """A smooth maximum (log-mean-exp) of scores [..., N, K] whose tiles count exp(log_weights [..., N]) times."""
-        return (self.sharpness * scores + log_weights.log_softmax(-1)[..., None]).logsumexp(-2) / self.sharpness
+        self.sharpness = hp.scorer_sharpness
+        self.register_buffer("directions", directions.repeat(SCALES, 1))
+        self.register_buffer("weight", torch.zeros(len(self.directions), width))
+        self.register_buffer("trust", torch.zeros(len(self.directions)))
+        self.register_buffer("bias", torch.zeros(directions.shape[1]))
+        self.register_buffer("merit", torch.tensor(0.0))
 
     def to_output(self, scores: Tensor) -> Tensor:
         """[..., K] to [..., outputs]."""
-        return (scores * self.trust) @ self.directions
+        return (scores * self.trust) @ self.directions + self.bias
 
-    def prior(self, scores: Tensor) -> Tensor:
-        """The attention prior [N] of scores [N, K]: high where any trusted detector fires."""
-        return (scores * self.trust).masked_fill(self.trust == 0, -torch.inf).logsumexp(-1)
+    def guide(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """From a bag's scores [N, K], the attention prior [N] and the scorer's verdict [outputs]."""
+        # Scores have a known spread and trust does not, so the prior is scaled by how well the scorer did instead.
+        strength = (scores * self.trust) @ self.directions * (self.merit / self.trust.sum().clamp(min=1e-6))
+        prior = strength.logsumexp(1) if len(self.bias) > 1 else strength[:, 0].abs()
+        return prior, self.to_output(smooth_max(scores, self.sharpness))

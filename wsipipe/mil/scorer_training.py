@@ -1,41 +1,134 @@
-"""Fits the tile scorer, and decides how far to trust each of its detectors."""
+"""Fits the tile scorer in a few passes over the bags, with no gradient descent on its weights.
 
-import math
+A detector is a matched filter: the covariance between the bags' targets and their summed tiles, whitened by the
+covariance of all tiles. The first round sums every tile. Each later round sums only those that the one before scored
+highest, so common tissue cancels between the classes and a rare lesion remains.
 
+A training bag is always scored by detectors that were fitted without it. The scorer's weight in the output, and what
+the network learns on top of it, therefore rest on scores as noisy as a new slide's.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
 import torch
+from scipy.optimize import minimize
 from torch import Tensor
 
-from wsipipe.mil.bags import to_device
-from wsipipe.mil.batch import pad
 from wsipipe.mil.fold import Fold
 from wsipipe.mil.layers import Standardiser
-from wsipipe.mil.loop import cosine
-from wsipipe.mil.scorer import TileScorer
+from wsipipe.mil.scorer import SCALES, TileScorer, scan, smooth_max
+
+_PARTS = 10
+_LEAST_CHOSEN = 256  # tiles in all training bags; a detector made from fewer is mostly noise
+_SPARSITY = 2.0  # a detector is used only if one standard deviation of its finding saves this much total loss
+_RIDGE = 0.5  # keeps the trust finite where the training bags are separable
 
 
-def train_scorer(scorer: TileScorer, standardiser: Standardiser, fold: Fold) -> None:
-    hp = fold.hp
-    optimiser = torch.optim.Adam(
-        [{"params": [scorer.weight], "weight_decay": hp.scorer_weight_decay}, {"params": [scorer.bias]}], fused=True
-    )
-    epochs = math.ceil(hp.scorer_steps / fold.steps_per_epoch)
-    for epoch in range(epochs):
-        for group in optimiser.param_groups:
-            group["lr"] = hp.scorer_learning_rate * cosine(epoch / epochs)
-        scores = {bag: scorer.scan(fold.store.read(bag), standardiser).cpu() for bag in fold.train}
-        for bags in fold.shuffled_groups():
-            features, _, log_weights = zip(*(fold.sample(bag, scorer.sharpness * scores[bag]) for bag in bags))
-            found = scorer.pool(
-                scorer(standardiser(pad(list(features), 0))),
-                to_device(pad(list(log_weights), -math.inf), fold.store.device),
+class _MatchedFilters:
+    """Makes detectors [parts + 1, K, D]: row j is fitted without part j of the training bags, the last on them all."""
+
+    def __init__(
+        self, directions: Tensor, sample: Tensor, covariance: Tensor, standardiser: Standardiser, fold: Fold
+    ) -> None:
+        self.sample, self.covariance, self.standardiser = sample, covariance, standardiser
+        ridge = (
+            fold.hp.scorer_shrinkage
+            * covariance.diagonal().mean().clamp(min=1e-12)
+            * torch.eye(sample.shape[1], device=sample.device)
+        )
+        self.factor = torch.linalg.cholesky_ex(self.covariance + ridge).L
+
+        self.tiles = sum(fold.store.sizes[bag] for bag in fold.train)
+        pull = _pull(directions, fold)
+        parts = min(_PARTS, len(pull))
+        # Dealing the bags in the order of their targets gives each part its share of every class.
+        order = np.lexsort(pull.T.cpu().numpy())
+        self.part_of = [int(rank) % parts for rank in order.argsort()]
+        included = (
+            torch.tensor(self.part_of, device=pull.device) != torch.arange(parts + 1, device=pull.device)[:, None]
+        )
+        means = included.float() @ pull / included.sum(1, keepdim=True).clamp(min=1)
+        self.contrast = (pull[:, None] - means) * included.T[..., None]  # [bags, parts + 1, K]
+
+    def fit(self, sums: Iterable[Tensor]) -> Tensor:
+        """`sums` has each training bag's standardised tiles, summed for each detector: [K, D] or [D]."""
+        difference = self.contrast.new_zeros(*self.contrast.shape[1:], self.sample.shape[1])
+        for contrast, total in zip(self.contrast, sums, strict=True):
+            difference.addcmul_(contrast[..., None], total)
+        weight = torch.cholesky_solve(difference.flatten(0, 1).T, self.factor).T
+        deviation = (weight @ self.covariance * weight).sum(1, keepdim=True).sqrt()
+        return torch.where(deviation > 0, weight / deviation, 0).view_as(difference)
+
+    def thresholds(self, weights: Tensor, shares: Tensor) -> Tensor:
+        """The scores [parts + 1, K] that shares [K] of all tiles reach."""
+        shares = shares.clamp(min=min(_LEAST_CHOSEN / self.tiles, 0.25))
+        ranks = ((1 - shares) * (len(self.sample) - 1)).long()[None]
+        scores = (scan(self.sample, part, self.standardiser) for part in weights)
+        return torch.cat([part.sort(0).values.gather(0, ranks) for part in scores])
+
+
+def _pull(directions: Tensor, fold: Fold) -> Tensor:
+    """How much each training bag's loss asks for each direction, [bags, K]. For classes this is the centred label."""
+    outputs = directions.new_zeros(len(fold.train), directions.shape[1], requires_grad=True)
+    (gradient,) = torch.autograd.grad(fold.task.loss(outputs, fold.targets_of(fold.train)).sum(), outputs)
+    return -gradient @ directions.T
+
+
+def _sum_of_chosen(features: Tensor, chosen: Tensor, standardiser: Standardiser) -> Tensor:
+    """Sum each detector's chosen [N, K] standardised tiles, as a share of the bag: [K, D]."""
+    rows = chosen.any(1).nonzero()[:, 0]
+    return chosen[rows].T.float() @ standardiser(features[rows]) / len(features)
+
+
+def train_scorer(
+    scorer: TileScorer, standardiser: Standardiser, sample: Tensor, covariance: Tensor, fold: Fold
+) -> None:
+    """Fit `scorer`, and fill in the fold's priors and verdicts. `sample` holds tiles of the training bags."""
+    hp, store = fold.hp, fold.store
+    filters = _MatchedFilters(scorer.directions, sample, covariance, standardiser, fold)
+    bags = list(zip(fold.train, filters.part_of, strict=True))
+
+    def chosen_sums(weights: Tensor) -> Iterable[Tensor]:
+        shares = weights.new_tensor([hp.scorer_wide_share, hp.scorer_narrow_share])
+        thresholds = filters.thresholds(weights, shares.repeat_interleave(weights.shape[1] // SCALES))
+        for bag, part in bags:
+            features = store.read(bag)
+            yield _sum_of_chosen(
+                features, scan(features, weights[part], standardiser) >= thresholds[part], standardiser
             )
-            optimiser.zero_grad()
-            fold.task.detector_loss(found, fold.targets_of(bags)).sum(1).mean().backward()
-            optimiser.step()
-    bags = fold.train + fold.val
-    found = torch.stack(
-        [scorer.pool(s := scorer.scan(fold.store.read(bag), standardiser), s.new_zeros(len(s))) for bag in bags]
-    )
-    loss = fold.task.detector_loss(found, fold.targets_of(bags)).mean(0)
-    if len(loss) == 2:
-        scorer.trust = (loss == loss.min()).float()
+
+    weights = filters.fit(standardiser(store.mean(bag)) for bag in fold.train)
+    for _ in range(hp.scorer_rounds):
+        weights = filters.fit(chosen_sums(weights))
+    scorer.weight = weights[-1].clone()
+
+    found = [smooth_max(scan(store.read(bag), weights[part], standardiser), scorer.sharpness) for bag, part in bags]
+    _fit_trust(scorer, torch.stack(found), fold)
+    for bag, part in [*bags, *((bag, -1) for bag in fold.val)]:
+        prior, verdict = scorer.guide(scan(store.read(bag), weights[part], standardiser))
+        fold.priors[bag], fold.verdicts[bag] = prior.cpu(), verdict
+
+
+def _fit_trust(scorer: TileScorer, found: Tensor, fold: Fold) -> None:
+    """Weigh the detectors by a sparse, non-negative regression of the targets on their findings [bags, K]."""
+    mean, deviation = found.mean(0), found.std(0, correction=0).clamp(min=1e-3)
+    targets, sizes = fold.targets_of(fold.train), [len(scorer.trust), len(scorer.bias)]
+
+    def adopt(values: Tensor) -> Tensor:
+        weights, bias = values.split(sizes)
+        scorer.trust = weights / deviation
+        scorer.bias = bias - (mean * scorer.trust) @ scorer.directions
+        return weights
+
+    def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
+        parameters = found.new_tensor(values).requires_grad_()
+        weights = adopt(parameters)
+        loss = fold.task.loss(scorer.to_output(found), targets).sum()
+        loss = loss + _SPARSITY * weights.sum() + _RIDGE * weights.square().sum() / 2
+        return loss.item(), torch.autograd.grad(loss, parameters)[0].double().cpu().numpy()
+
+    bounds = [(0, None)] * sizes[0] + [(None, None)] * sizes[1]
+    adopt(found.new_tensor(minimize(objective, np.zeros(sum(sizes)), jac=True, method="L-BFGS-B", bounds=bounds).x))
+    fitted, blind = (fold.task.loss(scale * scorer.to_output(found), targets).sum() for scale in (1, 0))
+    scorer.merit = (1 - fitted / blind).nan_to_num(0).clamp(0, 1)

@@ -36,10 +36,6 @@ class Task(nn.Module, ABC):
     def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The share of pairs of bags that are put in the right order. NaN if no pair has an order."""
 
-    def detector_loss(self, found: Tensor, targets: Tensor) -> Tensor:
-        """The loss [B, K] of predicting from each direction's finding [B, K] alone."""
-        return torch.stack([self.loss(found[:, :1], targets), self.loss(-found[:, 1:], targets)], 1)
-
 
 def concordance(values: Tensor, should_exceed: Tensor) -> Tensor:
     """Of the pairs (i, j) marked in `should_exceed`, the share with values[i] > values[j]. A tie counts half."""
@@ -72,13 +68,6 @@ class Classification(Task):
         ranked = outputs.double().log_softmax(1)
         members = {int(c): targets == c for c in targets.unique()}
         return torch.stack([concordance(ranked[:, c], has[:, None] & ~has) for c, has in members.items()]).mean()
-
-    def detector_loss(self, found: Tensor, targets: Tensor) -> Tensor:
-        """Each class against the rest."""
-        present = (targets[:, None] == torch.arange(found.shape[1], device=found.device)).float()
-        return self.weights[targets, None] * functional.binary_cross_entropy_with_logits(
-            found, present, reduction="none"
-        )
 
 
 class Regression(Task):

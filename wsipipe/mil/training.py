@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from wsipipe.errors import WsipipeError
 from wsipipe.mil.bags import BagStore
+from wsipipe.mil.blend import network_share
 from wsipipe.mil.config import Hyperparameters
 from wsipipe.mil.fold import EpochRecord, Fold
 from wsipipe.mil.loop import Trainer
@@ -52,14 +54,26 @@ def fit(
         network = build_network(hp, store.width, task, class_count, projection).to(store.device)
         network.centre.fill_(objective.centre)
         network.spread.fill_(objective.spread)
-        if hp.standardise:
-            network.standardiser.fit(store.read(bag) for bag in train)
-        if network.scorer is not None:
-            train_scorer(network.scorer, network.standardiser, fold)
-            for bag in train + val:
-                prior, offset = network.guide(store.read(bag))
-                fold.guides[bag] = prior.cpu(), offset
-        return Fitted(METHODS[hp.method](network, fold), fold.history)
+        _fit_in_closed_form(network, fold)
+        network = METHODS[hp.method](network, fold)
+        if network.scorer is not None and val:
+            network.share.copy_(network_share(Trainer(network, fold).validate(), network.scorer, fold))
+        return Fitted(network, fold.history)
+
+
+def _fit_in_closed_form(network: Network, fold: Fold) -> None:
+    sample = fold.sample_of_tiles()
+    if fold.hp.standardise:
+        network.standardiser.fit(sample)
+    if network.scorer is None and not fold.hp.damped_components:
+        return
+    covariance = network.standardiser.covariance(sample)
+    if not covariance.isfinite().all():
+        raise WsipipeError("The features of a training slide are not finite. Check them for NaN or infinity.")
+    if fold.hp.damped_components:
+        network.conditioner.fit(covariance)
+    if network.scorer is not None:
+        train_scorer(network.scorer, network.standardiser, sample, covariance, fold)
 
 
 @contextmanager

@@ -41,7 +41,7 @@ class ABMIL(Aggregator):
         attention = self.attention(tiles) + batch.bias[..., None]
         embedding = attention.mT.softmax(-1) @ tiles
         output = (embedding * self.head.weight).sum(-1) + self.head.bias
-        return Pooled(output + batch.offset, embedding, attention, tiles)
+        return Pooled(output, embedding, attention, tiles)
 
     def evidence(self, pooled: Pooled) -> Tensor:
         return self.head(pooled.tiles)

@@ -25,11 +25,11 @@ class Aggregator(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, tiles: Tensor, batch: Batch) -> Pooled:
-        """Pool the embeddings [B, N, H] of a batch, honouring its bias and adding its offset."""
+        """Pool the embeddings [B, N, H] of a batch, honouring its bias."""
 
     @abstractmethod
     def evidence(self, pooled: Pooled) -> Tensor:
-        """The output [B, N, outputs] that each tile would give if it had all the attention, without the offset."""
+        """The output [B, N, outputs] that each tile would give if it had all the attention."""
 
     def loss(self, pooled: Pooled, batch: Batch, task: Task, targets: Tensor) -> Tensor:
         """The training loss of each bag, [B]."""

@@ -31,7 +31,7 @@ class _Baseline(Aggregator):
             embedding = self.pool(tiles, batch.bias)
             output = self.head(embedding)
         leaning = scores - scores.mean(-1, keepdim=True) if scores.shape[-1] > 1 else scores
-        return Pooled(output + batch.offset, embedding, leaning, scores)
+        return Pooled(output, embedding, leaning, scores)
 
     def evidence(self, pooled: Pooled) -> Tensor:
         return pooled.tiles

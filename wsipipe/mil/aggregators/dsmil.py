@@ -35,7 +35,7 @@ class DSMIL(Aggregator):
     def _streams(self, embedding: Tensor, tile_logits: Tensor, batch: Batch) -> Tensor:
         """The outputs [2, B, outputs] of the pooled bag and of its critical tiles."""
         bag = self.bag_head(embedding.flatten(1)).float()
-        return torch.stack([bag, hide_padding(tile_logits, batch.bias).amax(1)]) + batch.offset
+        return torch.stack([bag, hide_padding(tile_logits, batch.bias).amax(1)])
 
     def evidence(self, pooled: Pooled) -> Tensor:
         return pooled.tiles

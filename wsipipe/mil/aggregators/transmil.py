@@ -74,7 +74,7 @@ class TransMIL(Aggregator):
         attention = second.class_attention[:, 1:].mean(-1, keepdim=True).clamp(min=1e-30).log()
         parts = torch.cat([tokens[:, :1], second.values[:, 1:]], 1)
         salience = hide_padding(first.class_attention[:, 1:], batch.bias)
-        return Pooled(self.head(embedding) + batch.offset, embedding, attention, parts, salience)
+        return Pooled(self.head(embedding), embedding, attention, parts, salience)
 
     def evidence(self, pooled: Pooled) -> Tensor:
         class_token, values = pooled.tiles[:, :1], pooled.tiles[:, 1:]
