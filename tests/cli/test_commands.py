@@ -15,6 +15,15 @@ from tests.outputs import arrays, table
 from wsipipe.cli.main import main
 
 COMMAND = [sys.executable, "-m", "wsipipe"]
+CALL = """
+import sys
+from wsipipe.cli.main import main
+def call(arguments):
+    try:
+        main(arguments)
+    except SystemExit as end:
+        assert not end.code
+"""
 
 
 def call(*arguments):
@@ -57,7 +66,7 @@ def test_settings_come_from_defaults_then_the_file_then_flags(here, monkeypatch)
 
 def test_help_tile_status_and_idle_reruns_do_not_import_torch(study, encoder):
     write_slide(study.slides / "s00.svs", section(seed=99))
-    script = "import sys, wsipipe.cli.main as cli\ntry: cli.main()\nexcept SystemExit as end: sys.exit(end.code or 'torch' in sys.modules)"
+    script = f"{CALL}call(sys.argv[1:])\nassert 'torch' not in sys.modules"
     for arguments in (
         ["--help"],
         ["--version"],
@@ -92,7 +101,7 @@ def test_shards_that_run_at_once_give_what_one_run_gives(study, encoder):
         ["predict", "slides", *model],
         ["heatmap", "slides", *model, "--picture-px", "400"],
     ]
-    script = f"import sys, wsipipe.cli.main as cli\nfor step in {steps}:\n try: cli.main(step + sys.argv[1:])\n except SystemExit as end: assert not end.code"
+    script = f"{CALL}for step in {steps}: call(step + sys.argv[1:])"
     jobs = [
         subprocess.Popen([sys.executable, "-c", script, "--workspace", "shared", "--shard", f"{i}/2"]) for i in range(2)
     ]

@@ -102,6 +102,11 @@ def test_72_dpi_counts_as_no_resolution(tmp_path):
     assert open_slide(path).mpp is None
 
 
+def test_a_lone_coarse_dicom_level_keeps_its_resolution(tmp_path):
+    dicom_level(tmp_path / "a.dcm", uid.generate_uid(), PIXELS, 29)
+    assert open_slide(tmp_path / "a.dcm").mpp == pytest.approx(29)
+
+
 def cut(share):
     def write(path):
         content = write_slide(path, PIXELS).read_bytes()

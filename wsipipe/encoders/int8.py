@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch.nn import functional
 from wsipipe.encoders.backbone import Preprocess
 
 _CALIBRATION_PATCHES = 16
+_GLASS = ((1, 243), (0.7, 255), (0.5, 235), (0.85, 243), (1, 255), (0.7, 235))  # share of a patch, and its grey
 # Optical densities of haematoxylin, eosin and DAB in red, green and blue (Ruifrok and Johnston, 2001)
 _STAINS = torch.tensor([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
 
@@ -27,7 +29,21 @@ def _calibration_patches(side_px: int) -> Tensor:
 
     structures = torch.sigmoid(5 * (field(24) + 0.6 * field(5) + 0.3 * field(56) - per_patch(1.8, 0.5, 3)))
     stain = (structures * (0.4 + per_patch(2, 1.2, 0.5)) * (1 + 0.2 * field(96))).clamp_min(0)
-    return (245 * torch.exp(-stain.permute(0, 2, 3, 1) @ _STAINS)).to(torch.uint8)
+    patches = (245 * torch.exp(-stain.permute(0, 2, 3, 1) @ _STAINS)).to(torch.uint8)
+    # Bare glass drives some channels further than any tissue does.
+    for patch, (share, grey) in zip(patches, _GLASS, strict=False):
+        patch[: round(share * side_px)] = grey
+    return patches
+
+
+def _stem(model: nn.Module) -> Iterator[str]:
+    """The names of the layers before the second convolution."""
+    convolutions = 0
+    for name, module in model.named_modules():
+        if (convolutions := convolutions + isinstance(module, nn.Conv2d)) > 1:
+            return
+        if not any(module.children()):
+            yield name
 
 
 def quantise(model: nn.Module, preprocess: Preprocess) -> nn.Module:
@@ -43,6 +59,8 @@ def quantise(model: nn.Module, preprocess: Preprocess) -> nn.Module:
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # notices about the interface's future
         mapping = quantization.QConfigMapping().set_global(config).set_object_type("mean", None)
+        for name in _stem(model):  # rounding the pixels themselves would turn faint texture on glass into steps
+            mapping.set_module_name(name, None)
         observed = quantize_fx.prepare_fx(copy.deepcopy(model), mapping, (images,))
         for batch in images.split(4):
             observed(batch)

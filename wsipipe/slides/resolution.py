@@ -13,6 +13,8 @@ MICRONS_PER_UNIT = {
 
 # Print resolutions lie above this range: 72 dpi is 353 µm, and 1,200 dpi is 21 µm.
 PLAUSIBLE_MPP = (0.05, 16.0)
+# A DICOM level states a measured spacing, and a coarse one often comes without the rest of its series.
+_COARSEST_DICOM_MPP = 80.0
 _MPP_AT_1X = 10.0
 _MAX_ASPECT = 1.05
 _MAX_OBJECTIVE_RATIO = 1.6
@@ -24,9 +26,11 @@ class StatedResolution(NamedTuple):
     doubt: str | None = None
 
 
-def stated_resolution(mpp_xy: tuple[float, float] | None, objective_power: float | None) -> StatedResolution:
+def stated_resolution(
+    mpp_xy: tuple[float, float] | None, objective_power: float | None, scanner: str
+) -> StatedResolution:
     """The file's pixel size if that is plausible, else the one that its objective implies."""
-    low, high = PLAUSIBLE_MPP
+    low, high = PLAUSIBLE_MPP[0], _COARSEST_DICOM_MPP if scanner == "dicom" else PLAUSIBLE_MPP[1]
     implied = _MPP_AT_1X / objective_power if objective_power else 0
     if mpp_xy and all(low <= mpp <= high for mpp in mpp_xy):
         mpp, doubt = sum(mpp_xy) / 2, None

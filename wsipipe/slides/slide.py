@@ -37,7 +37,7 @@ class Slide:
         self.scanner = source.scanner
         self.size_px = (source.levels[0].width_px, source.levels[0].height_px)
         self.bounds_px = source.bounds_px or (0, 0, *self.size_px)
-        self.resolution = stated_resolution(source.mpp_xy, source.objective_power)
+        self.resolution = stated_resolution(source.mpp_xy, source.objective_power, source.scanner)
         self.has_icc_profile = source.read_icc_profile is not None
         self._trusted: dict[int, bool] = {}
 

@@ -12,7 +12,7 @@ def statistics_sentences(cohort: Cohort, evaluation: Evaluation, plan: Plan | No
     if plan:
         sentences += [
             f"Performance was estimated with {plan.description}.",
-            "Checkpoints were chosen on a validation set of other patients, and the test slides chose nothing.",
+            "Each fold set aside a validation set of other patients, and the test slides chose nothing.",
         ]
     else:
         sentences.append("The model was applied unchanged, leaving out the slides and patients that it was trained on.")

@@ -7,6 +7,8 @@ const viewer = OpenSeadragon({
   drawer: "canvas",
   showNavigationControl: false,
   showNavigator: true,
+  navigatorAutoFade: false,
+  navigatorSizeRatio: 0.14,
   maxZoomPixelRatio: 3,
   animationTime: 0.4,
 });
