@@ -10,11 +10,13 @@ from torch import Tensor
 from wsipipe.mil.layers import mean_tile
 
 SAMPLE_TILES = 16_384  # a fit estimates the mean and covariance of the features from this many tiles
+STEP_TILES = 4096  # a step holds this many tiles with their padding, or one bag if that is larger
 
-# A step on a whole bag holds float32 copies of its features, and activations with their gradients.
+# A step holds float32 copies of its features, and activations with their gradients.
 _STEP_BYTES_PER_FEATURE = 12
 _STEP_BYTES_PER_TILE = 16_384
-_STEP_BYTES_FIXED = 128 * 2**20
+_FIXED_BYTES = 96 * 2**20
+_NOTES_BYTES_PER_TILE = 20  # the attention prior and the teacher's attention, kept for every tile of the cohort
 _GPU_SHARE = 0.6
 
 
@@ -50,11 +52,19 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
+def _working_bytes(sizes: Sequence[int], width: int) -> int:
+    """What a fit needs beside the kept bags. The allocator may not reuse one stage's memory for the next."""
+    step = max(STEP_TILES, *sizes) * (width * _STEP_BYTES_PER_FEATURE + _STEP_BYTES_PER_TILE)
+    closed_form = (SAMPLE_TILES + 4 * width) * width * torch.float32.itemsize
+    means = len(sizes) * width * torch.float32.itemsize
+    return _FIXED_BYTES + step + closed_form + means + sum(sizes) * _NOTES_BYTES_PER_TILE
+
+
 class BagStore:
     """Keeps bags as they are first read: on the GPU, then in host memory, until each is full.
 
     Nothing is evicted, since an epoch visits every bag once and no bag is likelier than another to come next.
-    The budget is for host memory. It covers the kept bags and a training step, but not Python and its libraries.
+    The budget is for host memory. It covers the kept bags and the work of a fit, but not Python and its libraries.
     """
 
     def __init__(self, reader: BagReader, memory_budget_bytes: int, device: torch.device | str = "cpu") -> None:
@@ -62,11 +72,11 @@ class BagStore:
         self._reader = reader
         self._kept: dict[int, Tensor] = {}
         self._means: dict[int, Tensor] = {}
-        step = _STEP_BYTES_FIXED + max(self.sizes) * (self.width * _STEP_BYTES_PER_FEATURE + _STEP_BYTES_PER_TILE)
-        self._room = {torch.device("cpu"): memory_budget_bytes - step}
+        working = _working_bytes(self.sizes, self.width)
+        self._room = {torch.device("cpu"): memory_budget_bytes - working}
         if self.device.type == "cuda":
             free, _ = torch.cuda.mem_get_info(self.device)
-            self._room = {self.device: int(free * _GPU_SHARE) - step, **self._room}
+            self._room = {self.device: int(free * _GPU_SHARE) - working, **self._room}
 
     def read(self, index: int, rows: Tensor | None = None) -> Tensor:
         """Return a bag, or its ascending `rows`, on the device and in the stored precision."""

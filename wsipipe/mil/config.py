@@ -63,7 +63,7 @@ class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True, k
     min_steps: Count = 60
     bags_per_step: PositiveCount = 16
     learning_rate: Positive = 2e-3
-    weight_decay: Weight = 1e-3
+    weight_decay: Weight = 3e-3
     bag_noise: Weight = 0.8
     tile_noise: Weight = 0.6
     cosine_schedule: bool = True
@@ -107,13 +107,16 @@ class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True, k
 
 
 _PAPER = {
-    "hidden": 512, "attention_width": 128, "weight_decay": 1e-5, "heads": 8, "landmarks": 256, "scorer": False, "sampled_tiles": 0, "epochs": 200, "min_steps": 0,
-    "bags_per_step": 1, "learning_rate": 2e-4, "balance_classes": False, "select_by": "score", "patience": 30,
-    "min_epochs": 132, "bag_noise": 0, "tile_noise": 0,
-    "bag_centring": 0, "damped_components": 0, "initialisation": "xavier", "dropout": 0.25, "ema_momentum": 0.9999, "teacher_every": 1,
+    "bag_centring": 0, "damped_components": 0, "initialisation": "xavier", "hidden": 512, "dropout": 0.25,
+    "attention_width": 128, "heads": 8, "landmarks": 256, "scorer": False, "sampled_tiles": 0, "epochs": 200,
+    "min_steps": 0, "bags_per_step": 1, "learning_rate": 2e-4, "weight_decay": 1e-5, "bag_noise": 0, "tile_noise": 0,
+    "balance_classes": False, "select_by": "score", "patience": 30, "min_epochs": 132, "ema_momentum": 0.9999,
+    "teacher_every": 1,
 }  # fmt: skip
-_CLAM = {"attention": "gated", "attention_width": 256, "attention_dropout": 0.25}
-_CLAM_SCHEDULE = {
+_PAPER_CLAM = {
+    "attention": "gated",
+    "attention_width": 256,
+    "attention_dropout": 0.25,
     "cosine_schedule": False,
     "balance_classes": True,
     "select_by": "loss",
@@ -124,14 +127,14 @@ _CLAM_SCHEDULE = {
 # Changes to the values above, applied in the order: recipe, aggregator, then MHIM with that student.
 _PRESETS: dict[str, dict[str, Mapping[str, Any]]] = {
     "default": {
-        "clam": _CLAM,
+        "clam": {"attention": "gated"},
         "transmil": {"hidden": 128},
         "mean": {"scorer": False},
-        "max": {"scorer": False, "sampled_tiles": 0},
+        "max": {"scorer": False, "sampled_tiles": 0, "epochs": 6},
     },
     "paper": {
         "all": _PAPER,
-        "clam": _CLAM | _CLAM_SCHEDULE,
+        "clam": _PAPER_CLAM,
         "mhim abmil": {"attention_activation": "relu", "attention_bias": False},
         "mhim transmil": {"masks": "l-ham", "mask_low": 0.8, "mask_high": 0.03, "ema_schedule": True},
     },
@@ -198,17 +201,24 @@ def describe(hp: Hyperparameters) -> str:
     if hp.model == "mhim":
         pooling += f", trained with masked hard instance mining ({hp.masks.upper()}; Tang et al., 2023)"
     sentences = [f"Patch features were {scaled}projected to {hp.hidden} dimensions and aggregated by {pooling}."]
+    if hp.bag_centring or hp.damped_components:
+        sentences.append(
+            f"Before the projection, {hp.bag_centring:.0%} of each slide's mean was subtracted and the "
+            f"{hp.damped_components} strongest principal components were damped."
+        )
     if hp.scorer:
         sentences.append(
-            "Linear patch detectors, fitted first as matched filters and weighted by their cross-fitted loss on the "
-            "training slides, were added to the attention logits and, by smooth max pooling, to the slide's output."
+            "Linear patch detectors, fitted first as matched filters, were added to the attention logits, and their "
+            "smooth maximum was blended with the network's output by a weight chosen on the validation slides."
         )
     length = f"up to {hp.epochs} epochs" if hp.patience else f"{hp.epochs} epochs"
     if hp.min_steps:
         length += f" (more if needed to reach {hp.min_steps} steps)"
     patches = f"at most {hp.sampled_tiles} sampled patches each" if hp.sampled_tiles else "all their patches"
+    if hp.bag_noise or hp.tile_noise:
+        patches += ", with random noise added to the features"
     sentences.append(
-        f"The network was trained with Adam (learning rate {hp.learning_rate:g}) for {length} on batches of "
+        f"The network was trained with Adam (learning rate {hp.learning_rate:g}) for {length} on batches of up to "
         f"{hp.bags_per_step} slide{'s' * (hp.bags_per_step > 1)} with {patches}; {_CHECKPOINTS[hp.select_by]} "
         "was kept, and predictions used every patch."
     )

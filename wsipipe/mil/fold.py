@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import msgspec
 import torch
 from torch import Tensor
 
-from wsipipe.mil.bags import SAMPLE_TILES, BagStore, to_device
+from wsipipe.mil.bags import SAMPLE_TILES, STEP_TILES, BagStore, to_device
 from wsipipe.mil.batch import Bag
 from wsipipe.mil.config import Hyperparameters
 from wsipipe.mil.sampling import draw
@@ -35,13 +36,19 @@ class Fold:
     hp: Hyperparameters
     on_epoch: Callable[[EpochRecord], None] | None = None
     history: list[EpochRecord] = field(default_factory=list)
-    # From the scorer, by bag: the attention prior, on the CPU, and the validation bags' outputs.
+    # From the scorer, by bag: the attention prior, on the CPU, and the output.
     priors: dict[int, Tensor] = field(default_factory=dict)
     verdicts: dict[int, Tensor] = field(default_factory=dict)
 
+    @cached_property
+    def bags_per_step(self) -> int:
+        """Fewer than the setting where the bags are large, which keeps a step within the memory budget."""
+        largest = max(self.store.sizes[bag] for bag in self.train + self.val)
+        return max(1, min(self.hp.bags_per_step, STEP_TILES // min(largest, self.hp.sampled_tiles or largest)))
+
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(len(self.train) / self.hp.bags_per_step)
+        return math.ceil(len(self.train) / self.bags_per_step)
 
     @property
     def epochs(self) -> int:
@@ -49,7 +56,7 @@ class Fold:
 
     def groups(self, bags: Sequence[int]) -> Iterator[list[int]]:
         """Divide bags evenly into the fewest groups that a step can take."""
-        count = math.ceil(len(bags) / self.hp.bags_per_step)
+        count = math.ceil(len(bags) / self.bags_per_step)
         return (list(bags[start::count]) for start in range(count))
 
     def shuffled_groups(self) -> Iterator[list[int]]:

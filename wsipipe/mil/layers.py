@@ -20,7 +20,7 @@ def mean_tile(features: Tensor) -> Tensor:
 
 
 def random_integers(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Narrow uniform integers in the shape of `values`, cut from 64-bit draws: a CPU pays by the draw, not by the bit."""
+    """Uniform integers in the shape of `values`, cut from 64-bit draws: a CPU pays by the draw, not the bit."""
     count = values.numel()
     words = torch.empty(-(-count * dtype.itemsize // 8), dtype=torch.int64, device=values.device)
     return words.random_(-(2**63), None).view(dtype)[:count].view(values.shape)

@@ -45,9 +45,8 @@ class Trainer:
     def supervise(self, batch: Batch, bags: list[int]) -> tuple[Tensor, Pooled]:
         with self.autocast(batch):
             pooled = self.network(batch)
-            return self.network.aggregator.loss(
-                pooled, batch, self.fold.task, self.fold.targets_of(bags)
-            ).mean(), pooled
+            losses = self.network.aggregator.loss(pooled, batch, self.fold.task, self.fold.targets_of(bags))
+        return losses.mean(), pooled
 
     def loss(self, bags: list[int]) -> Tensor:
         return self.supervise(collate([self.fold.sampled_bag(bag) for bag in bags]), bags)[0]
@@ -59,7 +58,7 @@ class Trainer:
 
     @torch.no_grad()
     def validate(self) -> Tensor | None:
-        """The validation bags' outputs. Each epoch sees the same sample of their tiles."""
+        """The validation bags' outputs, if there are any. Each epoch sees the same sample of their tiles."""
         self.network.eval()
         generator = torch.Generator().manual_seed(0)
         outputs = {}

@@ -5,6 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
+from wsipipe.mil.bags import STEP_TILES
 from wsipipe.mil.batch import Bag, collate
 from wsipipe.mil.fold import Fold
 from wsipipe.mil.loop import Trainer, cosine
@@ -12,7 +13,6 @@ from wsipipe.mil.masking import surviving_rows
 from wsipipe.mil.network import Network
 
 _TEACHER_TIME_CONSTANTS = 5  # what a momentum of 0.9999 comes to in the paper's 200 epochs of 266 bags
-_TEACHER_BATCH_TILES = 4096
 
 
 def consistency_loss(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
@@ -64,7 +64,7 @@ class StudentTrainer(Trainer):
     def _consult_teacher(self, bags: list[int]) -> None:
         """Note the teacher's view of the whole bags. It changes slowly, so it can serve for several epochs."""
         sizes = self.fold.store.sizes
-        small = len(bags) * max(sizes[bag] for bag in bags) <= _TEACHER_BATCH_TILES
+        small = len(bags) * max(sizes[bag] for bag in bags) <= STEP_TILES
         for group in [bags] if small else [[bag] for bag in bags]:
             batch = collate([self.fold.whole_bag(bag) for bag in group])
             with self.autocast(batch):

@@ -4,8 +4,8 @@ A detector is a matched filter: the covariance between the bags' targets and the
 covariance of all tiles. The first round sums every tile. Each later round sums only those that the one before scored
 highest, so common tissue cancels between the classes and a rare lesion remains.
 
-A training bag is always scored by detectors that were fitted without it. The scorer's weight in the output, and what
-the network learns on top of it, therefore rest on scores as noisy as a new slide's.
+A training bag is always scored by detectors that were fitted without it. The weights of the detectors, and the
+attention prior that the network trains with, therefore rest on scores as noisy as a new slide's.
 """
 
 from collections.abc import Iterable
@@ -21,6 +21,7 @@ from wsipipe.mil.scorer import SCALES, TileScorer, scan, smooth_max
 
 _PARTS = 10
 _LEAST_CHOSEN = 256  # tiles in all training bags; a detector made from fewer is mostly noise
+_LARGEST_FLOOR = 0.25  # in a tiny cohort, that minimum gives way at this share of the tiles
 _SPARSITY = 2.0  # a detector is used only if one standard deviation of its finding saves this much total loss
 _RIDGE = 0.5  # keeps the trust finite where the training bags are separable
 
@@ -32,22 +33,18 @@ class _MatchedFilters:
         self, directions: Tensor, sample: Tensor, covariance: Tensor, standardiser: Standardiser, fold: Fold
     ) -> None:
         self.sample, self.covariance, self.standardiser = sample, covariance, standardiser
-        ridge = (
-            fold.hp.scorer_shrinkage
-            * covariance.diagonal().mean().clamp(min=1e-12)
-            * torch.eye(sample.shape[1], device=sample.device)
-        )
-        self.factor = torch.linalg.cholesky_ex(self.covariance + ridge).L
+        ridge = fold.hp.scorer_shrinkage * covariance.diagonal().mean().clamp(min=1e-12)
+        self.factor = torch.linalg.cholesky_ex(covariance.diagonal_scatter(covariance.diagonal() + ridge)).L
+        least_share = min(_LEAST_CHOSEN / sum(fold.store.sizes[bag] for bag in fold.train), _LARGEST_FLOOR)
+        shares = torch.tensor([fold.hp.scorer_wide_share, fold.hp.scorer_narrow_share]).clamp(min=least_share)
+        self.ranks = ((1 - shares) * (len(sample) - 1)).long().repeat_interleave(len(directions) // SCALES)
 
-        self.tiles = sum(fold.store.sizes[bag] for bag in fold.train)
         pull = _pull(directions, fold)
         parts = min(_PARTS, len(pull))
         # Dealing the bags in the order of their targets gives each part its share of every class.
         order = np.lexsort(pull.T.cpu().numpy())
         self.part_of = [int(rank) % parts for rank in order.argsort()]
-        included = (
-            torch.tensor(self.part_of, device=pull.device) != torch.arange(parts + 1, device=pull.device)[:, None]
-        )
+        included = (torch.tensor(self.part_of) != torch.arange(parts + 1)[:, None]).to(pull.device)
         means = included.float() @ pull / included.sum(1, keepdim=True).clamp(min=1)
         self.contrast = (pull[:, None] - means) * included.T[..., None]  # [bags, parts + 1, K]
 
@@ -60,12 +57,10 @@ class _MatchedFilters:
         deviation = (weight @ self.covariance * weight).sum(1, keepdim=True).sqrt()
         return torch.where(deviation > 0, weight / deviation, 0).view_as(difference)
 
-    def thresholds(self, weights: Tensor, shares: Tensor) -> Tensor:
-        """The scores [parts + 1, K] that shares [K] of all tiles reach."""
-        shares = shares.clamp(min=min(_LEAST_CHOSEN / self.tiles, 0.25))
-        ranks = ((1 - shares) * (len(self.sample) - 1)).long()[None]
+    def thresholds(self, weights: Tensor) -> Tensor:
+        """The scores [parts + 1, K] above which each detector has its share of all tiles."""
         scores = (scan(self.sample, part, self.standardiser) for part in weights)
-        return torch.cat([part.sort(0).values.gather(0, ranks) for part in scores])
+        return torch.cat([part.sort(0).values.gather(0, self.ranks.to(part.device)[None]) for part in scores])
 
 
 def _pull(directions: Tensor, fold: Fold) -> Tensor:
@@ -90,21 +85,21 @@ def train_scorer(
     bags = list(zip(fold.train, filters.part_of, strict=True))
 
     def chosen_sums(weights: Tensor) -> Iterable[Tensor]:
-        shares = weights.new_tensor([hp.scorer_wide_share, hp.scorer_narrow_share])
-        thresholds = filters.thresholds(weights, shares.repeat_interleave(weights.shape[1] // SCALES))
+        thresholds = filters.thresholds(weights)
         for bag, part in bags:
             features = store.read(bag)
-            yield _sum_of_chosen(
-                features, scan(features, weights[part], standardiser) >= thresholds[part], standardiser
-            )
+            chosen = scan(features, weights[part], standardiser) >= thresholds[part]
+            yield _sum_of_chosen(features, chosen, standardiser)
 
     weights = filters.fit(standardiser(store.mean(bag)) for bag in fold.train)
     for _ in range(hp.scorer_rounds):
         weights = filters.fit(chosen_sums(weights))
     scorer.weight = weights[-1].clone()
 
-    found = [smooth_max(scan(store.read(bag), weights[part], standardiser), scorer.sharpness) for bag, part in bags]
-    _fit_trust(scorer, torch.stack(found), fold)
+    found = weights.new_empty(len(bags), len(scorer.trust))
+    for row, (bag, part) in zip(found, bags, strict=True):
+        row.copy_(smooth_max(scan(store.read(bag), weights[part], standardiser), scorer.sharpness))
+    _fit_trust(scorer, found, fold)
     for bag, part in [*bags, *((bag, -1) for bag in fold.val)]:
         prior, verdict = scorer.guide(scan(store.read(bag), weights[part], standardiser))
         fold.priors[bag], fold.verdicts[bag] = prior.cpu(), verdict

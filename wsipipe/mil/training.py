@@ -56,8 +56,8 @@ def fit(
         network.spread.fill_(objective.spread)
         _fit_in_closed_form(network, fold)
         network = METHODS[hp.method](network, fold)
-        if network.scorer is not None and val:
-            network.share.copy_(network_share(Trainer(network, fold).validate(), network.scorer, fold))
+        if network.scorer is not None and (val_outputs := Trainer(network, fold).validate()) is not None:
+            network.share.copy_(network_share(val_outputs, network.scorer, fold))
         return Fitted(network, fold.history)
 
 
