@@ -1,0 +1,106 @@
+"""Runs the manual's commands and Python examples, with a tiny encoder in place of every download."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import h5py
+import pytest
+import shapely
+from click.testing import CliRunner
+
+from tests.conftest import lesion_of
+from tests.made_slides import section, write_slide
+from tests.outputs import arrays
+from wsipipe.cli.main import main
+from wsipipe.encoders import backbone
+from wsipipe.encoders.catalog import encoder_recipe
+from wsipipe.settings import Config
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Their commands need public data sets or take many minutes, so they are only parsed.
+NOT_RUN = {"methods.md", "training-results.md", "performance.md"}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    text = "".join(blocks(page, "(?:sh)?")).replace("\\\n", " ").replace("$SLURM_ARRAY_TASK_ID", "0")
+    lines = re.findall(r"^(?:wsipipe|in_docker|apptainer run .*\.sif) ([^|\n]*)", text, re.MULTILINE)
+    return [[word for word in shlex.split(line, comments=True) if word != "--gpu"] for line in lines]
+
+
+def call(*arguments):
+    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, (arguments, result.output)
+
+
+@pytest.fixture
+def readers_folder(study, encoder, monkeypatch):
+    """The files that the manual speaks of, and no workspace."""
+    tiny = backbone.load_backbone(encoder_recipe(encoder["encoder"]), encoder["weights"])
+    monkeypatch.setattr(backbone, "load_backbone", lambda *_: tiny)
+    monkeypatch.setattr("waitress.server.BaseWSGIServer.run", lambda _: None)
+    Path("wsipipe.toml").write_text("[train]\nfolds = 2\n[view]\nport = 0\n[heatmap]\npicture_px = 400")
+    header, *rows = Path("labels.csv").read_text().splitlines()
+    Path("labels.csv").write_text(
+        "\n".join([f"{header},age,months,dead", *(f"{row},{40 + n},{n + 1},1" for n, row in enumerate(rows))])
+    )
+    for number in range(2):
+        write_slide(Path(f"external/e{number}.svs"), section(seed=30 + number, lesion=lesion_of(number)))
+    Path("external.csv").write_text("slide_id,label\ne0,normal\ne1,tumor")
+    Path("mpp.csv").write_text("slide_id,mpp\ns00,0.46")
+    for folder in ("annotations", "regions", "old-features"):
+        Path(folder).mkdir()
+    for folder in ("annotations", "regions"):
+        Path(folder, "s01.geojson").write_text(shapely.to_geojson(shapely.box(256, 256, 768, 768)))
+    for path in study.features.glob("*.h5"):
+        with h5py.File(Path("old-features", path.name), "w") as file:
+            file.update({name: arrays(path)[name] for name in ("features", "coords")})
+    shutil.rmtree(study.out)
+
+
+@pytest.mark.usefixtures("readers_folder")
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if page.name not in NOT_RUN and (commands(page) or blocks(page, "python"))],
+    ids=lambda page: page.name,
+)
+def test_a_pages_commands_and_examples_run(page):
+    steps = commands(page)
+    if not steps or steps[0][0] not in ("tile", "import"):
+        steps = [["tile", "slides"], ["extract"], ["train"], *steps]
+    for step in steps:
+        call(*step)
+    for example in blocks(page, "python"):
+        exec(example, {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_settings_and_links_are_valid(page, tmp_path):
+    for name, *arguments in commands(page):
+        main.commands[name].make_context(name, arguments)
+    for example in blocks(page, "toml"):
+        (tmp_path / "example.toml").write_text(example)
+        Config(tmp_path / "example.toml")
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_reference_lists_every_option():
+    shared, *sections = (ROOT / "docs/reference.md").read_text("utf-8").split("\n## ")
+    listed = {
+        section.split()[0]: set(re.findall(r"^\| `(--[\w-]+)", f"{shared}{section}", re.MULTILINE))
+        for section in sections
+    }
+    for name, command in main.commands.items():
+        if name != "run":
+            assert listed[name] == {option.opts[-1] for option in command.params if option.opts[-1].startswith("--")}
