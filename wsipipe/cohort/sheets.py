@@ -91,9 +91,10 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def _worksheets(content: bytes) -> list[Iterator[Sequence[object]]]:
-    workbook = CalamineWorkbook.from_filelike(io.BytesIO(content), load_merged_cells=True)  # type: ignore[call-arg]
+    workbook = CalamineWorkbook.from_filelike(io.BytesIO(content))
     names = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
-    return [chain(_unmerged(workbook.get_sheet_by_name(name)), [()] * _PADDING_ROWS) for name in names]
+    worksheets = (workbook.get_sheet_by_name(name, load_merged_cells=True) for name in names)
+    return [chain(_unmerged(worksheet), [()] * _PADDING_ROWS) for worksheet in worksheets]
 
 
 def _unmerged(worksheet: CalamineSheet) -> Sequence[Sequence[object]]:

@@ -70,7 +70,7 @@ class Engine:
             if (time.perf_counter() - started_s) * patch_count / len(batch) > _COMPILE_REPAID_S:
                 choose(True)
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def encode(self, pieces: list[np.ndarray]) -> np.ndarray:
         """Patches [n, side, side, 3] of any sides -> float16 [sum of n, D]. Rows that overflow stay non-finite."""
         accelerator = torch.get_device_module(self.device)

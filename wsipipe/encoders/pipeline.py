@@ -29,8 +29,7 @@ class Pipeline(Generic[Tag]):
 
     def __init__(self, engines: list[Engine], threads: int, patch_count: int, compile_model: bool | None) -> None:
         self.engines, self._patch_count, self._compile_model = engines, patch_count, compile_model
-        self._on_cpu = engines[0].device.type == "cpu"
-        self._lanes = engines * (threads if self._on_cpu else _LANES_PER_GPU)
+        self._lanes = engines * (threads if engines[0].device.type == "cpu" else _LANES_PER_GPU)
         self._idle: queue.SimpleQueue[Engine] = queue.SimpleQueue()
         for engine in self._lanes:
             self._idle.put(engine)
@@ -78,12 +77,12 @@ class Pipeline(Generic[Tag]):
     def _encoded(self, batches: Iterator[list[np.ndarray]]) -> Iterator[np.ndarray]:
         if (first := next(batches, None)) is None:
             return
-        for engine in self.engines:
-            engine.tune(first, self._patch_count // len(self.engines), self._compile_model)
-        self.started_s = time.perf_counter()
         callers_threads = torch.get_num_threads()
         pool = ThreadPoolExecutor(len(self._lanes), initializer=torch.set_num_threads, initargs=(1,))
         try:
+            for engine in self.engines:  # in a lane, or a compiled model would be compiled again there
+                pool.submit(engine.tune, first, self._patch_count // len(self.engines), self._compile_model).result()
+            self.started_s = time.perf_counter()
             futures = (pool.submit(self._encode, batch) for batch in itertools.chain([first], batches))
             for future in run_ahead(futures, 3 * len(self._lanes)):
                 yield future.result()
@@ -92,12 +91,10 @@ class Pipeline(Generic[Tag]):
             torch.set_num_threads(callers_threads)
 
     def _encode(self, batch: list[np.ndarray]) -> np.ndarray:
-        # CPU lanes compete with the reader, so only their own processor time counts.
-        clock = time.thread_time if self._on_cpu else time.perf_counter
-        engine, started_s = self._idle.get(), clock()
+        engine, started_s = self._idle.get(), time.perf_counter()
         try:
             return engine.encode(batch)
         finally:
             self._idle.put(engine)
             with self._lock:
-                self._busy_s += clock() - started_s
+                self._busy_s += time.perf_counter() - started_s
