@@ -34,7 +34,7 @@ class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True, k
     bag_centring: Annotated[float, Meta(ge=0, le=1)] = 0.5
     damped_components: Count = 32
     initialisation: Literal["uniform", "xavier"] = "uniform"
-    hidden: PositiveCount = 256
+    hidden: PositiveCount = 128
     dropout: Share = 0.0
     attention: Literal["plain", "gated"] = "plain"
     attention_width: PositiveCount = 64
@@ -62,13 +62,14 @@ class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True, k
     epochs: PositiveCount = 16
     min_steps: Count = 60
     bags_per_step: PositiveCount = 16
-    learning_rate: Positive = 2e-3
-    weight_decay: Weight = 3e-3
+    learning_rate: Positive = 3e-3
+    weight_decay: Weight = 2e-3
     bag_noise: Weight = 0.8
     tile_noise: Weight = 0.6
-    cosine_schedule: bool = True
+    label_smoothing: Share = 0.2
+    cosine_schedule: bool = False
     balance_classes: bool = True
-    select_by: Literal["loss", "score", "last"] = "last"
+    select_by: Literal["loss", "score", "last", "average"] = "average"
     patience: Count = 0
     min_epochs: Count = 0
     time_bins: PositiveCount = 4
@@ -111,7 +112,7 @@ _PAPER = {
     "attention_width": 128, "heads": 8, "landmarks": 256, "scorer": False, "sampled_tiles": 0, "epochs": 200,
     "min_steps": 0, "bags_per_step": 1, "learning_rate": 2e-4, "weight_decay": 1e-5, "bag_noise": 0, "tile_noise": 0,
     "balance_classes": False, "select_by": "score", "patience": 30, "min_epochs": 132, "ema_momentum": 0.9999,
-    "teacher_every": 1,
+    "teacher_every": 1, "label_smoothing": 0, "cosine_schedule": True,
 }  # fmt: skip
 _PAPER_CLAM = {
     "attention": "gated",
@@ -128,7 +129,6 @@ _PAPER_CLAM = {
 _PRESETS: dict[str, dict[str, Mapping[str, Any]]] = {
     "default": {
         "clam": {"attention": "gated"},
-        "transmil": {"hidden": 128},
         "mean": {"scorer": False},
         "max": {"scorer": False, "sampled_tiles": 0, "epochs": 6},
     },
@@ -191,6 +191,7 @@ _CHECKPOINTS = {
     "loss": "the epoch with the lowest validation loss",
     "score": "the epoch with the best validation AUC or concordance",
     "last": "the last epoch",
+    "average": "the mean of the weights over the last three quarters of the epochs",
 }
 
 

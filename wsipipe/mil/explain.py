@@ -29,7 +29,7 @@ def predict(network: Network, features: Tensor) -> np.ndarray:
 def explain(network: Network, features: Tensor) -> Explanation:
     """Score a whole bag [N, D], in float32 on the network's device."""
     output, pooled, scores = _run(network, features)
-    evidence = network.aggregator.evidence(pooled)[0]
+    evidence = network.stretch * network.aggregator.evidence(pooled)[0]
     if network.scorer is not None and scores is not None:
         evidence = network.scorer.to_output(scores).lerp(evidence, network.share)
     # Where each class has its own map, the predicted class's is the one that decided.
@@ -47,7 +47,7 @@ def _run(network: Network, features: Tensor) -> tuple[np.ndarray, Pooled, Tensor
         scores = scan(features, network.scorer.weight, network.standardiser)
         prior, verdict = network.scorer.guide(scores)
     pooled = network.eval()(collate([Bag(features, prior, mean_tile(features))]))
-    output = network.centre + network.spread * verdict.lerp(pooled.output[0], network.share)
+    output = network.centre + network.spread * verdict.lerp(network.stretch * pooled.output[0], network.share)
     return output.cpu().numpy(), pooled, scores
 
 

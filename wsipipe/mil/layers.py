@@ -1,7 +1,5 @@
 """Small layers that the networks share."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor, nn
 
@@ -9,14 +7,13 @@ _COVARIANCE_ROWS = 1024
 _BLOCK_VALUES = 2**17  # as float32, a block of this size stays in the CPU's cache
 
 
-def float_blocks(features: Tensor) -> Iterator[Tensor]:
-    """Stored features [N, D] as float32, a few rows at a time on a CPU."""
-    rows = max(1, _BLOCK_VALUES // features.shape[1]) if features.is_cpu else len(features)
-    return (block.float() for block in features.split(rows))
+def blocks(features: Tensor) -> tuple[Tensor, ...]:
+    """Features [N, D] a few rows at a time on a CPU, and all at once on a GPU."""
+    return features.split(max(1, _BLOCK_VALUES // features.shape[1]) if features.is_cpu else len(features))
 
 
 def mean_tile(features: Tensor) -> Tensor:
-    return torch.stack([block.sum(0) for block in float_blocks(features)]).sum(0) / len(features)
+    return torch.stack([block.float().sum(0) for block in blocks(features)]).sum(0) / len(features)
 
 
 def random_integers(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -54,7 +51,7 @@ class Standardiser(nn.Module):
 
     def fit(self, tiles: Tensor) -> None:
         self.mean = mean_tile(tiles)
-        squares = torch.stack([(block - self.mean).square_().sum(0) for block in float_blocks(tiles)])
+        squares = torch.stack([(block - self.mean).square_().sum(0) for block in blocks(tiles)])
         deviation = (squares.sum(0) / len(tiles)).sqrt()
         # A feature that is constant in training, up to rounding, would otherwise explode on a new slide.
         constant = deviation <= 1e-5 * self.mean.abs() + 1e-3 * deviation.median()

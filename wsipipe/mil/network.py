@@ -34,6 +34,7 @@ Projection = Callable[[], nn.Module]
 class Network(nn.Module):
     centre: Tensor
     spread: Tensor
+    stretch: Tensor  # multiplies the output at inference
     share: Tensor  # of the output; the rest is the scorer's
 
     def __init__(self, hp: Hyperparameters, width: int, directions: Tensor, projection: Projection | None) -> None:
@@ -50,6 +51,7 @@ class Network(nn.Module):
         self.aggregator = AGGREGATORS[hp.aggregator](hp, self.outputs)
         self.register_buffer("centre", torch.tensor(0.0))
         self.register_buffer("spread", torch.tensor(1.0))
+        self.register_buffer("stretch", torch.tensor(1.0))
         self.register_buffer("share", torch.tensor(0.5 if hp.scorer else 1.0))
         for layer in self.modules():
             if hp.initialisation == "xavier" and isinstance(layer, nn.Linear):

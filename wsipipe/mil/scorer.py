@@ -6,15 +6,20 @@ import torch
 from torch import Tensor, nn
 
 from wsipipe.mil.config import Hyperparameters
-from wsipipe.mil.layers import Standardiser, float_blocks
+from wsipipe.mil.layers import Standardiser, blocks
 
 SCALES = 2  # each direction has a detector for large findings and one for small
+_SLACK = 256  # with far fewer features than this, a finding is much of a tile's length and must not be divided out
 
 
 def scan(features: Tensor, weight: Tensor, standardiser: Standardiser) -> Tensor:
-    """Score a stored bag [N, D] with detectors [K, D], without making a standardised copy of it."""
-    weight = weight * standardiser.scale
-    return torch.cat([block @ weight.T for block in float_blocks(features)]) - weight @ standardiser.mean
+    """Score a stored bag [N, D] with detectors [K, D].
+
+    A score is relative to the tile's length, or any tile unlike the training set would be a likely false alarm.
+    """
+    tiles = (standardiser(block) for block in blocks(features))
+    scores = [block @ weight.T / (block.norm(dim=1, keepdim=True).square() + _SLACK).sqrt() for block in tiles]
+    return torch.cat(scores) * math.sqrt(features.shape[1] + _SLACK)
 
 
 def smooth_max(scores: Tensor, sharpness: float) -> Tensor:
@@ -25,7 +30,7 @@ def smooth_max(scores: Tensor, sharpness: float) -> Tensor:
 class TileScorer(nn.Module):
     """K detectors. It is fitted in closed form, so it has buffers and no parameters."""
 
-    weight: Tensor  # [K, D], on standardised features; scores have unit variance over the training tiles
+    weight: Tensor  # [K, D], on standardised features; scores have about unit variance over the training tiles
     directions: Tensor  # [K, outputs]
     trust: Tensor  # [K]: the weight of each detector in the output, 0 or more
     bias: Tensor  # [outputs]

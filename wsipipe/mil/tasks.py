@@ -32,6 +32,10 @@ class Task(nn.Module, ABC):
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The loss of each bag, [B]."""
 
+    def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """What the network descends on, where that differs from what it is judged by."""
+        return self.loss(outputs, targets)
+
     @abstractmethod
     def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The share of pairs of bags that are put in the right order. NaN if no pair has an order."""
@@ -48,6 +52,7 @@ class Classification(Task):
 
     def __init__(self, targets: np.ndarray, class_count: int, hp: Hyperparameters) -> None:
         super().__init__(targets, class_count, hp)
+        self.smoothing = hp.label_smoothing
         counts = np.bincount(targets, minlength=class_count).clip(min=1)
         weights = len(targets) / (class_count * counts) if hp.balance_classes else np.ones(class_count)
         self.register_buffer("weights", torch.tensor(weights, dtype=torch.float32))
@@ -62,6 +67,10 @@ class Classification(Task):
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return functional.cross_entropy(outputs, targets, self.weights, reduction="none")
+
+    def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        smoothed = functional.cross_entropy(outputs, targets, reduction="none", label_smoothing=self.smoothing)
+        return self.weights[targets] * smoothed
 
     def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The mean one-against-rest AUC of the classes that are present."""

@@ -9,7 +9,7 @@ import torch
 
 from wsipipe.errors import WsipipeError
 from wsipipe.mil.bags import BagStore
-from wsipipe.mil.blend import network_share
+from wsipipe.mil.blend import fit_share, fit_stretch
 from wsipipe.mil.config import Hyperparameters
 from wsipipe.mil.fold import EpochRecord, Fold
 from wsipipe.mil.loop import Trainer
@@ -56,8 +56,9 @@ def fit(
         network.spread.fill_(objective.spread)
         _fit_in_closed_form(network, fold)
         network = METHODS[hp.method](network, fold)
-        if network.scorer is not None and (val_outputs := Trainer(network, fold).validate()) is not None:
-            network.share.copy_(network_share(val_outputs, network.scorer, fold))
+        if hp.bag_noise or hp.tile_noise or hp.label_smoothing:
+            fit_stretch(network, fold)
+        fit_share(network, fold)
         return Fitted(network, fold.history)
 
 

@@ -33,4 +33,4 @@ class Aggregator(nn.Module, ABC):
 
     def loss(self, pooled: Pooled, batch: Batch, task: Task, targets: Tensor) -> Tensor:
         """The training loss of each bag, [B]."""
-        return task.loss(pooled.output, targets)
+        return task.training_loss(pooled.output, targets)

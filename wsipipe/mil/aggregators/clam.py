@@ -21,7 +21,9 @@ class CLAM(ABMIL):
 
     def loss(self, pooled: Pooled, batch: Batch, task: Task, targets: Tensor) -> Tensor:
         weight = self.hp.cluster_weight
-        return (1 - weight) * task.loss(pooled.output, targets) + weight * self.cluster_loss(pooled, batch, targets)
+        return (1 - weight) * task.training_loss(pooled.output, targets) + weight * self.cluster_loss(
+            pooled, batch, targets
+        )
 
     def cluster_loss(self, pooled: Pooled, batch: Batch, targets: Tensor) -> Tensor:
         """The smooth SVM loss [B] on the extremes of attention. A small bag gives at most half its tiles to each."""

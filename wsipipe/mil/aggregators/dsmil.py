@@ -42,4 +42,4 @@ class DSMIL(Aggregator):
 
     def loss(self, pooled: Pooled, batch: Batch, task: Task, targets: Tensor) -> Tensor:
         bag, critical = self._streams(pooled.embedding, pooled.tiles, batch)
-        return (task.loss(bag, targets) + task.loss(critical, targets)) / 2
+        return (task.training_loss(bag, targets) + task.training_loss(critical, targets)) / 2

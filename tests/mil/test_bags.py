@@ -1,0 +1,65 @@
+import weakref
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from tests.mil.made import background, fit_first, fold_of, lesion_cohort, outputs, settings, store_of
+from wsipipe.mil.bags import ArrayReader, BagStore
+
+
+class CountingReader(ArrayReader):
+    """Hands out copies, as a file does, and knows which are still alive."""
+
+    def __init__(self, bags):
+        super().__init__(bags)
+        self.whole_reads, self._copies = Counter(), []
+
+    def read(self, index, rows=None):
+        self.whole_reads[index] += rows is None
+        copy = super().read(index, rows).copy()
+        self._copies.append(weakref.ref(copy))
+        return copy
+
+    def live_bytes(self):
+        return sum(copy().nbytes for copy in self._copies if copy() is not None)
+
+
+def test_a_cohort_three_times_the_budget_is_kept_only_in_part():
+    budget = 400 * 2**20
+    reader = CountingReader([np.zeros((2048, 1024), np.float16)] * 300)
+    store = BagStore(reader, budget)
+    for index in range(300):
+        store.read(index)
+    assert budget / 10 < reader.live_bytes() < budget * 2 / 3
+
+
+def test_bags_that_fit_are_read_once():
+    bags, labels = lesion_cohort(24, 50)
+    reader = CountingReader(bags)
+    fit_first(BagStore(reader, 2**31), labels, 24, settings("mhim", min_steps=0))
+    assert set(reader.whole_reads.values()) == {1}
+
+
+@pytest.mark.parametrize(("variant", "passes"), [("abmil", 6), ("mhim", 8), ("mean", 0)])
+def test_bags_on_disk_give_the_same_model_in_a_few_passes(variant, passes):
+    (bags, labels), hp = lesion_cohort(24, 50), settings(variant, min_steps=0)
+    reader = CountingReader(bags)
+    on_disk = BagStore(reader, 0)
+    networks = [fit_first(store, labels, 24, hp).network for store in (store_of(bags), on_disk, on_disk)]
+    np.testing.assert_array_equal(outputs(networks[0], bags), outputs(networks[2], bags))
+    assert max(reader.whole_reads.values()) == 1 + 2 * passes  # the means are read only for the first fit
+    assert reader.live_bytes() == 0
+
+
+@pytest.mark.parametrize("budget", [0, 2**31])
+def test_rows_are_the_same_from_disk_and_from_memory(budget):
+    bags = background([10])
+    rows = BagStore(ArrayReader(bags), budget).read(0, torch.tensor([2, 7]))
+    np.testing.assert_array_equal(rows, bags[0][[2, 7]])
+
+
+@pytest.mark.parametrize(("size", "sampled", "bags"), [(9000, 32, 16), (100, 0, 16), (1000, 0, 4), (9000, 0, 1)])
+def test_a_step_takes_fewer_bags_where_they_are_large(size, sampled, bags):
+    assert fold_of(background([size, 1]), settings("abmil", sampled_tiles=sampled)).bags_per_step == bags
