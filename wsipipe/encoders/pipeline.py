@@ -77,7 +77,8 @@ class Pipeline(Generic[Tag]):
     def _encoded(self, batches: Iterator[list[np.ndarray]]) -> Iterator[np.ndarray]:
         if (first := next(batches, None)) is None:
             return
-        callers_threads = torch.get_num_threads()
+        callers_threads, callers_choice = torch.get_num_threads(), torch.backends.cudnn.benchmark
+        torch.backends.cudnn.benchmark = True  # with one batch shape, timing the kernels once repays itself
         pool = ThreadPoolExecutor(len(self._lanes), initializer=torch.set_num_threads, initargs=(1,))
         try:
             for engine in self.engines:  # in a lane, or a compiled model would be compiled again there
@@ -89,6 +90,7 @@ class Pipeline(Generic[Tag]):
         finally:
             pool.shutdown(cancel_futures=True)
             torch.set_num_threads(callers_threads)
+            torch.backends.cudnn.benchmark = callers_choice
 
     def _encode(self, batch: list[np.ndarray]) -> np.ndarray:
         engine, started_s = self._idle.get(), time.perf_counter()

@@ -4,6 +4,7 @@ import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,6 +47,11 @@ def slide_id_of(file_name: str) -> str:
 
 
 def _dicom_series(folder: Path) -> dict[str, list[Path]]:
+    return _read_series(folder, folder.stat().st_mtime_ns)
+
+
+@lru_cache(maxsize=16)  # or each slide of a flat archive would read every header again
+def _read_series(folder: Path, _modified_ns: int) -> dict[str, list[Path]]:
     import pydicom  # slow to import
 
     series = defaultdict(list)

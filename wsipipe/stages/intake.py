@@ -96,7 +96,7 @@ class Intake:
         if stored and stored.fingerprint != content:
             if self.for_cohort:
                 self._require_replaced(stored, found)
-            elif stored.facts or stored.in_cohort:
+            elif stored.in_cohort or (stored.facts and stored.paths[0] != str(found.path)):
                 slide_id = f"{slide_id}~{content[:8]}"
                 stored = read_record(self._workspace, slide_id)
         hints = path_hints(self._workspace, found.path)
