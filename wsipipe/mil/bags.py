@@ -1,5 +1,7 @@
 """A cohort's bags, held in memory as far as a budget allows."""
 
+import ctypes
+import sys
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -52,6 +54,12 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
+def _release_freed_memory() -> None:
+    """glibc keeps the holes that passing bags leave between small results, until they add up to the whole cohort."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def _working_bytes(sizes: Sequence[int], width: int) -> int:
     """What a fit needs beside the kept bags. The allocator may not reuse one stage's memory for the next."""
     step = max(STEP_TILES, *sizes) * (width * _STEP_BYTES_PER_FEATURE + _STEP_BYTES_PER_TILE)
@@ -102,4 +110,5 @@ class BagStore:
                 self._room[place] -= bag.nbytes
                 self._kept[index] = bag.to(place)
                 return self._kept[index]
+        _release_freed_memory()
         return bag
