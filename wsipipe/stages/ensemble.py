@@ -11,8 +11,10 @@ import torch
 from wsipipe.cohort.calibration import mean_class_shares, probabilities
 from wsipipe.cohort.novelty import novelty
 from wsipipe.errors import SlideError, WsipipeError
+from wsipipe.mil.bags import BagReader, BagStore
 from wsipipe.mil.config import Hyperparameters
 from wsipipe.mil.explain import explain
+from wsipipe.mil.layers import mean_tile
 from wsipipe.mil.network import Network, build_network
 from wsipipe.results import decide
 from wsipipe.stages.devices import find_devices, torch_threads
@@ -26,8 +28,10 @@ class Maps(NamedTuple):
     evidence: np.ndarray  # [N, classes or 1]
 
 
-def mean_features(bag: torch.Tensor | np.ndarray) -> np.ndarray:
-    return torch.as_tensor(bag).mean(0, dtype=torch.float32).cpu().numpy()
+def mean_features(reader: BagReader) -> np.ndarray:
+    """[bags, width], holding one bag at a time."""
+    store = BagStore(reader, memory_budget_bytes=0)
+    return np.stack([store.mean(index).numpy() for index in range(len(store.sizes))])
 
 
 def _incomplete(path: Path) -> WsipipeError:
@@ -66,6 +70,10 @@ class Ensemble:
             raise SlideError("The model gives no finite score for these features. Check that they fit its encoder.")
         spread = float(scores[:, column].std(ddof=1)) if len(folds) > 1 else None
         score = Score(
-            scores.mean(0).tolist(), shares, spread, float(novelty(mean_features(bag), self._reference)), folds
+            scores.mean(0).tolist(),
+            shares,
+            spread,
+            float(novelty(mean_tile(bag).cpu().numpy(), self._reference)),
+            folds,
         )
         return score, Maps(np.mean(attention, 0), np.mean(evidence, 0))

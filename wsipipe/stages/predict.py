@@ -4,7 +4,6 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from msgspec.structs import replace
 
 from wsipipe.cohort.labels import load_cohort
@@ -146,8 +145,7 @@ def _evaluate(scoring: Scoring, sheet: Path, subjects: list[Subject], failed: di
     if len({bag.site for bag in cohort.bags if bag.site}) > 1:
         from wsipipe.stages.ensemble import mean_features
 
-        bags = BagFiles([scoring.files(subject) for subject in firsts])
-        means = np.stack([mean_features(bags.read(index)) for index in range(len(firsts))])
+        means = mean_features(BagFiles([scoring.files(subject) for subject in firsts]))
     results = folder / f"{sheet.stem}-{hashlib.sha256(sheet.read_bytes()).hexdigest()[:8]}"
     metrics = write_evaluation(results, model.name, model.card, means, external=(cohort, held_out))
     lines[:] = [

@@ -17,7 +17,6 @@ from wsipipe.mil.training import fit
 from wsipipe.progress import Progress
 from wsipipe.recipes import digest
 from wsipipe.results import Cohort, Fold, HeldOut, format_number
-from wsipipe.stages.ensemble import mean_features
 from wsipipe.stages.fold_files import State, read_fold, write_fold
 from wsipipe.stages.study import Study
 from wsipipe.workspace.bag_files import BagFiles
@@ -86,4 +85,4 @@ class Training:
     def mean_features(self) -> np.ndarray:
         """[bags, width]"""
         bags = range(len(self._study.files))
-        return np.stack([mean_features(self._store.read(bag)) for bag in bags])
+        return np.stack([self._store.mean(bag).cpu().numpy() for bag in bags])
