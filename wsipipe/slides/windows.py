@@ -34,13 +34,16 @@ class _SharedRun:
     def __init__(self, plane: Plane, row: int, column: int, count: int) -> None:
         self.row, self.column, self.count = row, column, count
         self._plane, self._lock = plane, threading.Lock()
-        self._run: Run | None = None
+        self.decoded: Run | None = None
 
-    def get(self) -> Run:
-        with self._lock:
-            if self._run is None:
-                self._run = self._plane.read_run(self.row, self.column, self.count)
-            return self._run
+    def decode(self, *, wait: bool) -> None:
+        """Without `wait`, leave it to a thread that is already at it."""
+        if self._lock.acquire(blocking=wait):
+            try:
+                if self.decoded is None:
+                    self.decoded = self._plane.read_run(self.row, self.column, self.count)
+            finally:
+                self._lock.release()
 
 
 def _runs_of_row(plane: Plane, row: int, first_columns: np.ndarray, end_columns: np.ndarray) -> list[_SharedRun]:
@@ -60,8 +63,12 @@ def _cut(
     first_column, end_column = int(xs[0]) // tile_width, -(-(int(xs[-1]) + side) // tile_width)
     band = np.empty((side, end_column - first_column, tile_width, 3), np.uint8)
     flags = np.zeros((2, band.shape[1]), bool)
+    for shared in runs:  # waiting for a neighbour before doing our own would put all threads in one queue
+        shared.decode(wait=False)
     for shared in runs:
-        run, top = shared.get(), shared.row * tile_height
+        shared.decode(wait=True)
+        run, top = shared.decoded, shared.row * tile_height
+        assert run
         y0, y1 = max(y, top), min(y + side, top + tile_height)
         c0, c1 = max(first_column, shared.column), min(end_column, shared.column + shared.count)
         here, there = slice(c0 - first_column, c1 - first_column), slice(c0 - shared.column, c1 - shared.column)
@@ -73,7 +80,10 @@ def _cut(
     for outside in (flat[:above], flat[below:], flat[:, :before], flat[:, after:]):
         if outside.size:
             outside[:] = np.full(outside.shape[1:], plane.background, np.uint8)
-    windows = sliding_window_view(flat.reshape(side, -1), (side, side * 3))[0, (xs - left) * 3]
+    starts, steps = (xs - left) * 3, set(np.diff(xs).tolist()) or {1}
+    # Evenly spaced windows, which are the usual kind, need no copy.
+    chosen = slice(starts[0], starts[-1] + 1, 3 * min(steps)) if len(steps) == 1 and min(steps) else starts
+    windows = sliding_window_view(flat.reshape(side, -1), (side, side * 3))[0, chosen]
     pixels = windows.reshape(len(xs), side, side, 3)
     before_column = np.zeros((2, band.shape[1] + 1), int)
     np.cumsum(flags, axis=1, out=before_column[:, 1:])
