@@ -22,8 +22,10 @@ PUBLISHED = {
 # These bags are a few rows of a table. They have no stain to ignore and no rare lesion to find.
 FOR_TABLES = {
     "scorer": False, "bag_centring": 0, "damped_components": 0, "bag_noise": 0, "tile_noise": 0, "dropout": 0.5,
-    "learning_rate": 1e-3, "weight_decay": 0.02, "min_steps": 200,
+    "label_smoothing": 0, "min_steps": 200,
 }  # fmt: skip
+# FOX and ELEPHANT are distributed already scaled.
+SCALED = ("fox", "elephant")
 
 
 def import_set(path, folder):
@@ -48,7 +50,8 @@ def main():
             cohort = import_set(args.sets / f"{name}.npz", Path(scratch, name))
             for attention, theirs in published.items():
                 options = {"folds": 10, "repeats": args.repeats, "threads": args.threads}
-                changes = {"attention": attention} | ({} if args.slide_defaults else FOR_TABLES)
+                for_set = FOR_TABLES | {"standardise": name not in SCALED}
+                changes = {"attention": attention} | ({} if args.slide_defaults else for_set)
                 ours = train_and_measure(**cohort, **options, set=changes)["accuracy"]["value"]
                 print(f"| {name.upper()} | {attention} | {ours:.3f} | {theirs:.3f} |", flush=True)
 

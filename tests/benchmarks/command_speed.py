@@ -122,7 +122,7 @@ def cohort_times(scratch, count, encoder):
     steps = {
         "tile": ["tile", folder / "slides"],
         "extract": ["extract", *encoder],
-        "train": ["train"],
+        "train": ["train", "--folds", 2, "--set", "epochs=1"],
         "predict": ["predict", folder / "slides"],
     }
     times = {f"`{name}`": command(*step, *place)[0] for name, step in steps.items()}

@@ -6,9 +6,11 @@ It needs no network: the slides are made and the weights are random. Rates are p
 """
 
 import argparse
+import copy
 import shutil
 import tempfile
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -60,13 +62,13 @@ class Case:
 
         return self.patches / seconds(read, repeats=3)
 
-    def extract_rate(self, **options):
-        """Of the whole call: loading, tuning, reading, encoding and writing."""
+    def extract_rates(self, **options):
+        """Of the whole call, and as it reports itself: after loading and tuning the model."""
         shutil.rmtree(self.workspace / "features", ignore_errors=True)
         started = time.perf_counter()
         outcome = wsipipe.extract(workspace=self.workspace, **options)
         assert not outcome.failed, outcome.failed
-        return self.patches / (time.perf_counter() - started)
+        return self.patches / (time.perf_counter() - started), float(outcome.lines[-1].split()[0].replace(",", ""))
 
 
 def made_cases(scratch, patches):
@@ -89,11 +91,11 @@ def time_reading(cases, gpu, weights):
     idle = Backbone("resnet50", real.preprocess, Corner(), "")
     for case in cases:
         torch.set_num_threads(1)
-        usual = case.usual_rate(lambda patches: [patches[index] for index in range(len(patches))], 400)
+        usual = max(case.usual_rate(lambda patches: deque(iter(patches), 0), 200) for _ in range(3))
         torch.set_num_threads(CORES)
         one, every = case.reading_rate(1), case.reading_rate(CORES)
         with mock.patch("wsipipe.encoders.backbone.load_backbone", return_value=idle):
-            fed = case.extract_rate(gpu=gpu, batch_size=None if gpu else 16, precision="float32")
+            fed = case.extract_rates(gpu=gpu, batch_size=None if gpu else 16, precision="float32")[0]
         row(case.name, usual, one, one / usual, every, every / one, fed)
 
 
@@ -119,35 +121,35 @@ def model_alone_rate(backbone, device, precision):
         return count / (time.perf_counter() - started)
 
     with ThreadPoolExecutor(lanes, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-        rates = [sum(pool.map(encode_for, [duration_s] * lanes)) for duration_s in (0.5, 5)]
+        rates = [sum(pool.map(encode_for, [duration_s] * lanes)) for duration_s in (0.3, 2.5)]
     torch.set_num_threads(CORES)
     return rates[-1]
 
 
-def usual_rates(case, model, device):
-    """At batch 256, and at the best of several batch sizes and numbers of workers."""
-
-    def rate(batch_size, workers, at_most):
-        return case.usual_rate(lambda patches: usual_features(patches, model, batch_size, workers, device), at_most)
-
-    if device != "cpu":
-        rate(256, CORES, 256)
-        return (large := rate(256, CORES, 12_288)), max(large, rate(64, CORES, 12_288))
-    rate(4, 0, 8)
-    trials = {setting: rate(*setting, 64) for setting in ((2, 0), (4, 0), (8, 0), (16, 0), (4, 1))}
-    return rate(256, 0, 256), rate(*max(trials, key=trials.get), 256)
+def usual_rate(case, model, device, batch_size, workers, at_most):
+    return case.usual_rate(lambda patches: usual_features(patches, model, batch_size, workers, device), at_most)
 
 
 def time_extraction(cases, name, precisions, gpu, weights):
-    start_table(name, "Usual, batch 256", "Usual, best", "wsipipe", "× batch 256", "× best", "Model alone", "Share")
+    """The usual pipeline's batch size and workers are chosen on the first case. Only that one is timed at 256."""
+    start_table(
+        name, "Usual, 256", "Usual, best", "wsipipe", "× 256", "× best", "After start-up", "Model alone", "Share"
+    )
     backbone, device = load_backbone(encoder_recipe(name), weights), find_devices(gpu)[0]
-    alone = {precision: model_alone_rate(backbone, device, precision) for precision in precisions}
+    model, count = copy.deepcopy(backbone.model).to(device), 8192 if gpu else 128
+    settings = [(64, CORES), (256, CORES)] if gpu else [(2, 0), (4, 0), (8, 0), (4, 1)]
+    usual_rate(cases[0], model, str(device), *settings[-1], settings[-1][0])  # warms it up
+    setting = max(settings, key=lambda setting: usual_rate(cases[0], model, str(device), *setting, count // 4))
     for case in cases:
-        large, best = usual_rates(case, backbone.model.to(device), str(device))
+        large = usual_rate(case, model, str(device), 256, CORES * gpu, max(count, 256)) if case is cases[0] else None
+        best = usual_rate(case, model, str(device), *setting, count)
         for precision in precisions if case is cases[0] else precisions[:1]:
-            ours = case.extract_rate(encoder=name, weights=weights, gpu=gpu, precision=precision)
+            before = model_alone_rate(backbone, device, precision)
+            ours, steady = case.extract_rates(encoder=name, weights=weights, gpu=gpu, precision=precision)
+            alone = (before + model_alone_rate(backbone, device, precision)) / 2  # a machine's speed drifts
             title = case.name + ("" if precision == "auto" else f", `--precision {precision}`")
-            row(title, large, best, ours, ours / large, ours / best, alone[precision], f"{ours / alone[precision]:.0%}")
+            ratios = (ours / large if large else "", ours / best)
+            row(title, large or "", best, ours, *ratios, steady, alone, f"{steady / alone:.0%}")
 
 
 def main():

@@ -1,5 +1,7 @@
 """The `wsipipe` command."""
 
+import atexit
+import gc
 import os
 import shlex
 import signal
@@ -39,6 +41,9 @@ def _call(function: str, arguments: dict[str, Any]) -> None:
     signal.signal(signal.SIGTERM, _stop)
     # By default torch's idle threads spin for milliseconds, which slows training tenfold if another job shares a core.
     os.environ.setdefault("GOMP_SPINCOUNT", "300")
+    # Importing torch makes a million objects. Looking through them for cycles, then and at exit, takes half a second.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         with showing_logs(verbose):
             outcome = getattr(wsipipe, function)(**arguments)

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # On a CPU a batch's activations should fit the cache. On a GPU this is halved until it fits the memory.
-_BATCH_SIZES = {"cpu": 2, "cuda": 256}
+_BATCH_SIZES = {"cpu": 4, "cuda": 256}
 _CHECKED_PATCHES = 16
 _MIN_INT8_COSINE = 0.98
 _COMPILE_REPAID_S = 600

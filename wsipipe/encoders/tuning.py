@@ -48,6 +48,8 @@ def tuned_model(reference: nn.Module, setting: Setting, example: Tensor) -> Mode
             module.to(setting.dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
         elif isinstance(module, nn.Linear):
             module.to(setting.dtype)
+        elif hasattr(module, "fused_attn") and example.is_cpu and setting.dtype == torch.bfloat16:
+            module.fused_attn = False  # type: ignore[assignment]  # there, plain products are three times as fast
     run = torch.compile(model, dynamic=False) if setting.compiled else model
 
     def forward(images: Tensor) -> Tensor:

@@ -97,7 +97,7 @@ def plan_blocks(
 ) -> Iterator[Callable[[], Block]]:
     """Yield one task a block, top to bottom as files are stored. Origins are (x, y) in the plane's pixels.
 
-    Only the tile rows under the current windows are held, so memory does not grow with the slide's height.
+    Only tiles that a later window still needs are held: about one row, unless windows overlap.
     `finish` maps each block's pixels, in the task's thread.
     """
     if not len(origins_px):
@@ -121,6 +121,9 @@ def plan_blocks(
                 over = slice(*np.searchsorted(ys, (row * tile_height - side_px + 1, (row + 1) * tile_height)))
                 rows[row] = _runs_of_row(plane, row, first_columns[over], end_columns[over])
         first, last = int(xs[start]) // tile_width, (int(xs[end - 1]) + side_px - 1) // tile_width
+        below = ys[np.searchsorted(ys, y, "right") :][:1].tolist() or [plane.height_px + tile_height]
+        for row in range(tile_rows.start, min(tile_rows.stop, below[0] // tile_height)):  # no later window needs these
+            rows[row] = [run for run in rows[row] if run.column + run.count > first]
         needed = [
             run for row in tile_rows for run in rows[row] if run.column <= last and run.column + run.count > first
         ]

@@ -3,6 +3,7 @@
 import statistics
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -67,10 +68,11 @@ def heatmap(
         if stored and all(results.path(subject.slide_id, suffix).exists() for suffix in _OTHER_FILES):
             return stored, True
         placed = place(subject.slide, file)
-        thumbnail = drawing.read_thumbnail(placed, max(1, threads // workers))
-        with one_at_a_time:
-            prediction, maps = scoring.explain(subject, finer.get(subject.slide_id))
-        return drawing.write(key, placed, thumbnail, prediction, maps, outline), False
+        with ThreadPoolExecutor(1) as beside:  # decoding overlaps the first slide's import of torch
+            thumbnail = beside.submit(drawing.read_thumbnail, placed, max(1, threads // workers))
+            with one_at_a_time:
+                prediction, maps = scoring.explain(subject, finer.get(subject.slide_id))
+        return drawing.write(key, placed, thumbnail.result(), prediction, maps, outline), False
 
     headers = []
     for subject, (header, reused) in for_each_slide("Drawing", subjects, draw, outcome, workers):
