@@ -1,6 +1,6 @@
 """Training time and memory, beside plain PyTorch in the same run. Give it an idle machine.
 
-    python -m tests.benchmarks.train_speed [--lesions DIR] [--lung DIR] [--threads N]
+    python -m tests.benchmarks.train_speed [--lesions DIR] [--lung DIR]
 
 The folders are those of train_models.py. wsipipe's times are for the whole command, with its imports, predictions
 and report. The baseline's leave out imports and reading.
@@ -36,7 +36,7 @@ BUDGET_GB, LARGE_BAG_TILES = 0.8, 5000
 
 def train_command(options):
     """The seconds and peak megabytes of `wsipipe train`, and the model's folder."""
-    given = options | {"threads": torch.get_num_threads(), "name": "benchmark"}
+    given = options | {"name": "benchmark"}
     flags = (f"--{name.replace('_', '-')}={value}" for name, value in given.items())
     return *command("train", "--overwrite", *flags), Path(options["workspace"], "models", "benchmark")
 
@@ -113,9 +113,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--lesions", type=Path)
     parser.add_argument("--lung", type=Path)
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     args = parser.parse_args()
-    torch.set_num_threads(args.threads)
     torch.manual_seed(0)
     print_machine()
     start_table("Work", "Plain PyTorch", "wsipipe", "Speed", "")

@@ -69,7 +69,7 @@ def test_a_rerun_loads_no_model_and_a_changed_slide_is_encoded_again(study, enco
 def test_moved_slides_are_found_with_a_flag(study, encoder):
     (study.features / "s00.h5").unlink()
     study.slides.rename("elsewhere")
-    for record in (study.out / "slides").iterdir():  # the session's own copy is still where it was
+    for record in (study.out / "slides").iterdir():  # the fixture's original is still where it was
         record.write_text(record.read_text().replace("/slides/", "/gone/"))
     assert "--slides DIR" in wsipipe.extract(**encoder).failed["s00"]
     assert wsipipe.extract(**encoder, slides="elsewhere").done == ["s00"]

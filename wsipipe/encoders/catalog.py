@@ -4,8 +4,6 @@ from typing import Any, NamedTuple
 
 from wsipipe.recipes import Colour, EncoderRecipe
 
-DEFAULT_ENCODER = "resnet50"
-
 
 class Encoder(NamedTuple):
     recipe: EncoderRecipe

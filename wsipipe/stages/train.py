@@ -33,6 +33,7 @@ from wsipipe.workspace.records import read_record
 log = logging.getLogger(__name__)
 
 _PREDICTIONS_FILE, _SPLITS_FILE = "predictions.csv", "splits.csv"
+_VALUES_FOR_THREADS = 2**18  # on smaller bags, waking a second thread costs more than it saves
 
 
 def model_name(settings: TrainSettings) -> str:
@@ -101,7 +102,8 @@ def _train_and_store(space: Workspace, name: str, study: Study, settings: TrainS
     folder, cohort = outcome.path, study.cohort
     checkpoints = folder.with_name(f".{name}-{study.key[:8]}.tmp")
     budget_bytes = int(settings.memory_gb * 1e9) if settings.memory_gb else memory_allowance_bytes() // 2
-    with torch_threads(settings.threads):
+    values = sum(file.header.patch_count * file.header.width for files in study.files for file in files)
+    with torch_threads(settings.threads or (1 if values < _VALUES_FOR_THREADS * len(study.files) else None)):
         training = Training(study, budget_bytes, find_devices(settings.gpu)[0])
         folds, means = training.run(checkpoints, folder), training.mean_features()
     header, version = study.files[0][0].header, importlib.metadata.version("wsipipe")
