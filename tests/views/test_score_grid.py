@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import rankdata
 
-from wsipipe.views.score_grid import ranks, score_grid
+from wsipipe.views.score_grid import most_attended, ranks, score_grid
 
 
 @given(st.lists(st.sampled_from([-3.0, 0.0, 0.5, 1e9]), min_size=1, max_size=20))
@@ -28,3 +28,8 @@ def test_a_huge_sparse_slide_needs_no_huge_grid():
     grid = score_grid(np.array([[0, 0], [1_999_001, 1_999_003]]), 256, (2_000_000, 2_000_000))
     assert np.prod(grid.shape) < 17e6
     assert np.isfinite(grid.mean(np.ones(2))).sum() == 2
+
+
+def test_top_patches_do_not_repeat_one_another():
+    coords = np.array([[0, 0], [64, 0], [256, 0], [900, 900]])
+    assert most_attended(coords, 256, np.array([3, 4, 2, 1])).tolist() == [[64, 0], [256, 0], [900, 900]]

@@ -33,7 +33,9 @@ class _MatchedFilters:
         self, directions: Tensor, sample: Tensor, covariance: Tensor, standardiser: Standardiser, fold: Fold
     ) -> None:
         self.sample, self.covariance, self.standardiser = sample, covariance, standardiser
-        ridge = fold.hp.scorer_shrinkage * covariance.diagonal().mean().clamp(min=1e-12)
+        # With about as many tiles as features the covariance is mostly noise, which whitening would amplify.
+        shrinkage = max(fold.hp.scorer_shrinkage, (sample.shape[1] / len(sample)) ** 2)
+        ridge = shrinkage * covariance.diagonal().mean().clamp(min=1e-12)
         self.factor = torch.linalg.cholesky_ex(covariance.diagonal_scatter(covariance.diagonal() + ridge)).L
         least_share = min(_LEAST_CHOSEN / sum(fold.store.sizes[bag] for bag in fold.train), _LARGEST_FLOOR)
         shares = torch.tensor([fold.hp.scorer_wide_share, fold.hp.scorer_narrow_share]).clamp(min=least_share)

@@ -15,8 +15,7 @@ from wsipipe.stages.listing import list_slides
 from wsipipe.stages.model import Model
 from wsipipe.stages.placement import Placement, place
 from wsipipe.stages.scoring import Scoring
-from wsipipe.views.heatmap_picture import TOP_PATCHES
-from wsipipe.views.score_grid import ScoreGrid, evidence_limit, score_grid
+from wsipipe.views.score_grid import ScoreGrid, evidence_limit, most_attended, score_grid
 from wsipipe.views.verdict import BASES, evidence_names, verdict
 from wsipipe.workspace.arrays import read_arrays, read_header
 from wsipipe.workspace.files import read_json
@@ -42,7 +41,7 @@ class _Maps(NamedTuple):
 
     @property
     def top_corners(self) -> np.ndarray:
-        return self.placed.coords[np.argsort(-self.attention, stable=True)[:TOP_PATCHES]]
+        return most_attended(self.placed.coords, self.placed.patch_px, self.attention)
 
 
 def _encoded(suffix: str, pixels: np.ndarray) -> bytes:

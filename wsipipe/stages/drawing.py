@@ -11,8 +11,8 @@ from wsipipe.slides.overview import read_region
 from wsipipe.stages.model import Model
 from wsipipe.stages.placement import Placement
 from wsipipe.views.heatmap_exports import geojson, write_ome_zarr
-from wsipipe.views.heatmap_picture import MAX_EVIDENCE_PANELS, TOP_PATCHES, Scene, draw_heatmap
-from wsipipe.views.score_grid import ranks, score_grid
+from wsipipe.views.heatmap_picture import MAX_EVIDENCE_PANELS, Scene, draw_heatmap
+from wsipipe.views.score_grid import most_attended, ranks, score_grid
 from wsipipe.views.verdict import BASES, evidence_names, label_text, verdict
 from wsipipe.workspace.files import atomic, remove, write_bytes
 from wsipipe.workspace.predictions import HeatmapHeader, Prediction
@@ -80,7 +80,7 @@ class Drawing:
             prediction=prediction,
             localisation=_localisation(annotations, placed, maps, scored) if annotations else {},
         )
-        grid, top = score_grid(coords, patch_px, slide.size_px), np.argsort(-maps.attention, stable=True)[:TOP_PATCHES]
+        grid, top = score_grid(coords, patch_px, slide.size_px), most_attended(coords, patch_px, maps.attention)
         scene = Scene(
             title=f"{slide_id}: {verdict(target, score.scores, score.class_shares)}",
             subtitle=_subtitle(self._model, prediction),
@@ -92,8 +92,8 @@ class Drawing:
             attention=maps.attention,
             evidence={names[column]: maps.evidence[:, column] for column in shown},
             evidence_unit=" log-odds" if target.classes else "",
-            top_patches=list(slide.read_patches(coords[top], patch_px, _TOP_PATCH_PX, threads=1)),
-            top_corners=coords[top],
+            top_patches=list(slide.read_patches(top, patch_px, _TOP_PATCH_PX, threads=1)),
+            top_corners=top,
             patch_px=patch_px,
         )
         measurements = {"attention": maps.attention, "attention rank": ranks(maps.attention)}

@@ -11,9 +11,8 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from wsipipe.views.score_grid import ATTENTION_COLOURS, EVIDENCE_COLOURS, ScoreGrid, evidence_limit
+from wsipipe.views.score_grid import ATTENTION_COLOURS, EVIDENCE_COLOURS, TOP_PATCHES, ScoreGrid, evidence_limit
 
-TOP_PATCHES = 8
 MAX_EVIDENCE_PANELS = 8
 _OPACITY = 0.7
 _INK, _MUTED, _WHITE = (28, 36, 48), (91, 102, 117), (255, 255, 255)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+TOP_PATCHES = 8
 _MAX_CELLS_ACROSS_PATCH = 8
 _MAX_CELLS = 16_000_000
 _WEAKEST_EVIDENCE_SCALE = 1e-6
@@ -23,6 +24,15 @@ def ranks(values: np.ndarray) -> np.ndarray:
     """From 0 to 1. Ties share their middle rank, so equal scores get one colour."""
     _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
     return ((counts.cumsum() - counts / 2) / len(values))[inverse]
+
+
+def most_attended(coords: np.ndarray, patch_px: int, attention: np.ndarray) -> np.ndarray:
+    """The corners of the top patches, less any that mostly repeats a better one."""
+    left, chosen = np.argsort(-attention, stable=True), list[int]()
+    while len(left) and len(chosen) < TOP_PATCHES:
+        chosen.append(left[0])
+        left = left[np.abs(coords[left] - coords[left[0]]).max(1) > patch_px / 2]
+    return coords[chosen]
 
 
 def evidence_limit(evidence: np.ndarray) -> float:
