@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 import wsipipe
-from tests.benchmarks.common import make_slide, print_machine, random_weights, row, seconds, start_table
+from tests.benchmarks.common import make_slide, print_machine, random_weights, row, start_table
 from tests.made_slides import APERIO, JPEG_2000, Style
 from tests.outputs import arrays
 from tests.usual_pipeline import Patches, usual_features
@@ -55,12 +55,18 @@ class Case:
         return done / (time.perf_counter() - started)
 
     def reading_rate(self, threads):
-        def read():
-            for path, coords, side in self.slides:
-                for _ in read_blocks(wsipipe.open_slide(path).plan_patches(coords, side, 256), threads):
-                    pass
+        """The best of three passes, each cut short after three seconds."""
 
-        return self.patches / seconds(read, repeats=3)
+        def rate():
+            done, started = 0, time.perf_counter()
+            plans = (wsipipe.open_slide(path).plan_patches(coords, side, 256) for path, coords, side in self.slides)
+            for block in (block for tasks in plans for block in read_blocks(tasks, threads)):
+                done += len(block.indices)
+                if (elapsed_s := time.perf_counter() - started) > 3:
+                    break
+            return done / elapsed_s
+
+        return max(rate() for _ in range(3))
 
     def extract_rates(self, **options):
         """Of the whole call, and as it reports itself: after loading and tuning the model."""
