@@ -104,6 +104,16 @@ class Plan(Struct, frozen=True):
     description: str
 
 
+class EpochRecord(Struct, frozen=True, array_like=True):
+    """Epochs count from 1 in each stage. A figure that is undefined or not finite is None."""
+
+    stage: str
+    epoch: int
+    train_loss: float | None
+    val_loss: float | None
+    val_score: float | None
+
+
 class Calibration(Struct, frozen=True):
     """Probabilities are softmax(scale * logits + bias). The class predicted is the one most above its share."""
 

@@ -12,12 +12,12 @@ from wsipipe.errors import WsipipeError
 from wsipipe.mil.checkpoint import Checkpoint
 from wsipipe.mil.conditioning import Conditioner
 from wsipipe.mil.config import resolve
-from wsipipe.mil.fold import EpochRecord
 from wsipipe.mil.layers import Dropout, Standardiser
 from wsipipe.mil.optimiser import Adam
 from wsipipe.mil.sampling import draw
 from wsipipe.mil.scorer import smooth_max
 from wsipipe.mil.tasks import Classification, Regression, Survival
+from wsipipe.results import EpochRecord
 
 HP = resolve("abmil")
 

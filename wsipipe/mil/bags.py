@@ -104,6 +104,10 @@ class BagStore:
             self._means[index] = mean_tile(self.read(index))
         return self._means[index]
 
+    def means(self) -> np.ndarray:
+        """Every bag's mean tile, [bags, width]."""
+        return np.stack([self.mean(index).cpu().numpy() for index in range(len(self.sizes))])
+
     def _keep(self, index: int, bag: Tensor) -> Tensor:
         for place, room in self._room.items():
             if bag.nbytes <= room:

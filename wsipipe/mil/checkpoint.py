@@ -8,7 +8,7 @@ from torch import Tensor
 
 from wsipipe.errors import WsipipeError
 from wsipipe.mil.config import Hyperparameters
-from wsipipe.mil.fold import EpochRecord
+from wsipipe.results import EpochRecord
 
 _WARM_UP_SHARE = 0.25  # of the epochs, which are left out of the average
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import msgspec
 import torch
 from torch import Tensor
 
@@ -14,16 +13,7 @@ from wsipipe.mil.batch import Bag
 from wsipipe.mil.config import Hyperparameters
 from wsipipe.mil.sampling import draw
 from wsipipe.mil.tasks import Task
-
-
-class EpochRecord(msgspec.Struct, frozen=True):
-    """Epochs count from 1 in each stage. A figure that is undefined or not finite is None."""
-
-    stage: str
-    epoch: int
-    train_loss: float | None
-    val_loss: float | None
-    val_score: float | None
+from wsipipe.results import EpochRecord
 
 
 @dataclass

@@ -11,12 +11,13 @@ from wsipipe.errors import WsipipeError
 from wsipipe.mil.bags import BagStore
 from wsipipe.mil.blend import fit_share, fit_stretch
 from wsipipe.mil.config import Hyperparameters
-from wsipipe.mil.fold import EpochRecord, Fold
+from wsipipe.mil.fold import Fold
 from wsipipe.mil.loop import Trainer
 from wsipipe.mil.mhim import train_mhim
 from wsipipe.mil.network import Network, Projection, build_network
 from wsipipe.mil.scorer_training import train_scorer
 from wsipipe.mil.tasks import TASKS
+from wsipipe.results import EpochRecord
 
 METHODS: dict[str, Callable[[Network, Fold], Network]] = {
     "plain": lambda network, fold: Trainer(network, fold).run("network"),

@@ -11,7 +11,6 @@ import torch
 from wsipipe.cohort.calibration import mean_class_shares, probabilities
 from wsipipe.cohort.novelty import novelty
 from wsipipe.errors import SlideError, WsipipeError
-from wsipipe.mil.bags import BagReader, BagStore
 from wsipipe.mil.config import Hyperparameters
 from wsipipe.mil.explain import explain
 from wsipipe.mil.layers import mean_tile
@@ -26,12 +25,6 @@ from wsipipe.workspace.predictions import Score
 class Maps(NamedTuple):
     attention: np.ndarray  # [N]
     evidence: np.ndarray  # [N, classes or 1]
-
-
-def mean_features(reader: BagReader) -> np.ndarray:
-    """[bags, width], holding one bag at a time."""
-    store = BagStore(reader, memory_budget_bytes=0)
-    return np.stack([store.mean(index).numpy() for index in range(len(store.sizes))])
 
 
 def _incomplete(path: Path) -> WsipipeError:

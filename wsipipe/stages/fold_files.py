@@ -7,7 +7,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from wsipipe.workspace.files import atomic, decode
+from wsipipe.workspace.files import decode, write_bytes
 from wsipipe.workspace.models import FoldResult
 
 State = dict[str, torch.Tensor]
@@ -15,8 +15,7 @@ State = dict[str, torch.Tensor]
 
 def write_fold(path: Path, state: State, result: FoldResult) -> None:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
-    with atomic(path) as temporary:
-        temporary.write_bytes(safetensors.torch.save(tensors, {"wsipipe": msgspec.json.encode(result).decode()}))
+    write_bytes(path, safetensors.torch.save(tensors, {"wsipipe": msgspec.json.encode(result).decode()}))
 
 
 def read_fold(path: Path, key: str) -> tuple[State, FoldResult] | None:

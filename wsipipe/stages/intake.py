@@ -25,12 +25,6 @@ if TYPE_CHECKING:
 _ANNOTATION_SUFFIXES = (".geojson", ".json", ".xml")
 
 
-def open_slide(path: Path) -> "Slide":
-    from wsipipe.slides import slide  # a run with nothing to do needs no image library
-
-    return slide.open_slide(path)
-
-
 class AnnotationFolder:
     """Files named after their slides, with or without the slide's extension."""
 
@@ -155,6 +149,8 @@ class KnownSlide:
         raise SlideError(f"{self.record.paths[0]} is no longer there. Say where the slides are with --slides DIR.")
 
     def open(self) -> "Slide":
+        from wsipipe.slides.slide import open_slide  # a run with nothing to do needs no image library
+
         return open_slide(self.path)
 
     def notice_changes(self) -> None:

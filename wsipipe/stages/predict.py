@@ -143,9 +143,9 @@ def _evaluate(scoring: Scoring, sheet: Path, subjects: list[Subject], failed: di
     held_out = HeldOut([bag.name for bag in cohort.bags], [score.scores for score in scores], scores[0].class_shares)
     means = None
     if len({bag.site for bag in cohort.bags if bag.site}) > 1:
-        from wsipipe.stages.ensemble import mean_features
+        from wsipipe.mil.bags import BagStore  # imports torch
 
-        means = mean_features(BagFiles([scoring.files(subject) for subject in firsts]))
+        means = BagStore(BagFiles([scoring.files(subject) for subject in firsts]), memory_budget_bytes=0).means()
     results = folder / f"{sheet.stem}-{hashlib.sha256(sheet.read_bytes()).hexdigest()[:8]}"
     metrics = write_evaluation(results, model.name, model.card, means, external=(cohort, held_out))
     lines[:] = [

@@ -12,15 +12,14 @@ from wsipipe.cohort.calibration import fit_calibration, probabilities
 from wsipipe.mil.bags import BagStore
 from wsipipe.mil.config import Hyperparameters
 from wsipipe.mil.explain import predict
-from wsipipe.mil.fold import EpochRecord
 from wsipipe.mil.training import fit
 from wsipipe.progress import Progress
 from wsipipe.recipes import digest
-from wsipipe.results import Cohort, Fold, HeldOut, format_number
+from wsipipe.results import Cohort, EpochRecord, Fold, HeldOut, format_number
 from wsipipe.stages.fold_files import State, read_fold, write_fold
 from wsipipe.stages.study import Study
 from wsipipe.workspace.bag_files import BagFiles
-from wsipipe.workspace.models import Epoch, FoldResult, fold_path
+from wsipipe.workspace.models import FoldResult, fold_path
 
 log = logging.getLogger(__name__)
 
@@ -79,10 +78,8 @@ class Training:
         scores = probabilities(outputs(fold.test), calibration) if calibration else outputs(fold.test)
         names, shares = [cohort.bags[bag].name for bag in fold.test], calibration.class_shares if calibration else ()
         held_out = HeldOut(names, scores.tolist(), shares, fold.repeat, fold.fold)
-        epochs = msgspec.convert([msgspec.structs.astuple(epoch) for epoch in history], list[Epoch])
-        return network.state_dict(), FoldResult(self._study.key, calibration, held_out, epochs)
+        return network.state_dict(), FoldResult(self._study.key, calibration, held_out, history)
 
     def mean_features(self) -> np.ndarray:
         """[bags, width]"""
-        bags = range(len(self._study.files))
-        return np.stack([self._store.mean(bag).cpu().numpy() for bag in bags])
+        return self._store.means()

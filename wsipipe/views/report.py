@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from wsipipe import results
-from wsipipe.results import Cohort, Comparison, Evaluation, Plan, SiteAudit
+from wsipipe.results import Cohort, Comparison, EpochRecord, Evaluation, Plan, SiteAudit
 from wsipipe.views.pages import render
-from wsipipe.views.report_charts import EpochRecord, learning_charts, result_charts
+from wsipipe.views.report_charts import learning_charts, result_charts
 from wsipipe.views.report_methods import statistics_sentences
 
 

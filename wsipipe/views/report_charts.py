@@ -1,25 +1,11 @@
 """Chooses the report's charts."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
-from wsipipe.results import Curve, Evaluation, format_p_value
+from wsipipe.results import Curve, EpochRecord, Evaluation, format_p_value
 from wsipipe.views.charts import Chart, draw
 
 _MAX_FOLDS_DRAWN = 10
-
-
-class EpochRecord(Protocol):
-    @property
-    def stage(self) -> str: ...
-    @property
-    def epoch(self) -> int: ...
-    @property
-    def train_loss(self) -> float | None: ...
-    @property
-    def val_loss(self) -> float | None: ...
-    @property
-    def val_score(self) -> float | None: ...
 
 
 def result_charts(evaluation: Evaluation) -> list[Chart]:

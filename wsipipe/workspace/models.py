@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from wsipipe.errors import WsipipeError
 from wsipipe.recipes import AnyFeatureRecipe
-from wsipipe.results import Calibration, Cohort, Comparison, Evaluation, HeldOut, Plan, SiteAudit, Target
+from wsipipe.results import Calibration, Cohort, Comparison, EpochRecord, Evaluation, HeldOut, Plan, SiteAudit, Target
 from wsipipe.workspace.files import Stored, read_json
 
 CARD_FILE, METRICS_FILE, REPORT_FILE, NOVELTY_FILE = "model.json", "metrics.json", "report.html", "novelty.safetensors"
@@ -27,19 +27,11 @@ class TrainingRecipe(Struct, frozen=True):
     pool_patients: bool
 
 
-class Epoch(Struct, frozen=True, array_like=True):
-    stage: str
-    epoch: int
-    train_loss: float | None
-    val_loss: float | None
-    val_score: float | None
-
-
 class FoldResult(Stored, frozen=True):
     key: str
     calibration: Calibration | None
     held_out: HeldOut
-    history: list[Epoch]
+    history: list[EpochRecord]
 
 
 class ModelCard(Stored, frozen=True):
