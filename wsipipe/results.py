@@ -1,5 +1,6 @@
 """Cohorts, folds and their statistics as plain values: `cohort` makes them, `views` draws them, JSON stores them."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -133,26 +134,37 @@ class HeldOut(Struct, frozen=True):
 
 
 class Estimate(Struct, frozen=True):
-    """A value and its 95% interval. None is undefined."""
+    """A mean over `folds` folds, its 95% interval, and the standard deviation between them. None is undefined."""
 
     value: float | None
     low: float | None = None
     high: float | None = None
+    sd: float | None = None
+    folds: int = 0
+
+    @property
+    def interval(self) -> str:
+        """Rounded outwards, so that a narrow interval is not shown as a point."""
+        if self.low is None or self.high is None:
+            return "undefined"
+        low, high = math.floor(self.low * 1000 + 1e-9) / 1000, math.ceil(self.high * 1000 - 1e-9) / 1000
+        return f"{format_number(low)} to {format_number(high)}"
 
     def __str__(self) -> str:
-        interval = f" (95% CI {format_number(self.low)} to {format_number(self.high)})"
-        return format_number(self.value) + ("" if self.low is None else interval)
+        remarks = [f"95% CI {self.interval}"] * (self.low is not None)
+        remarks += [f"mean of {self.folds} folds, SD {format_number(self.sd)}"] * (self.sd is not None)
+        return format_number(self.value) + (f" ({'; '.join(remarks)})" if remarks else "")
 
 
 class Level(Struct, frozen=True):
-    """Metrics of the pooled held-out predictions, averaged over repeats."""
+    """Metrics by slide or by patient, as means over the folds."""
 
     count: int
     metrics: dict[str, Estimate]
 
 
 class Part(Struct, frozen=True):
-    """Metrics of one fold, or of one whole repeat, whose `fold` is None."""
+    """Metrics of one fold, or their means over one repeat, whose `fold` is None."""
 
     repeat: int
     fold: int | None
@@ -177,7 +189,7 @@ class Mistake(Struct, frozen=True):
 
 
 class Details(Struct, frozen=True):
-    """What the charts show, from the first repeat. Each task fills its own fields."""
+    """What the charts show. ROC and precision are means over all folds; the rest is from the first repeat."""
 
     mistakes: list[Mistake] = []
     roc: list[Curve] = []
@@ -198,6 +210,7 @@ class Evaluation(Struct, frozen=True):
     by_repeat: list[Part]
     resamples: int
     details: Details
+    notes: list[str] = []  # on folds that lack a class or an event
 
     @property
     def levels(self) -> dict[str, Level]:
@@ -214,6 +227,7 @@ class Comparison(Struct, frozen=True):
     other_value: float | None
     difference: Estimate
     p_value: float | None
+    other_key: str = ""  # tells when `other` has been replaced
 
 
 class SiteRow(Struct, frozen=True):

@@ -38,7 +38,7 @@ def import_lung(folder, scratch):
 
 
 def read_metrics(model_folder):
-    """The pooled held-out metrics by slide, each with its `value`, `low` and `high`."""
+    """The held-out metrics by slide, each with its `value`, `low` and `high`."""
     return json.loads((model_folder / "metrics.json").read_text())["evaluation"]["by_slide"]["metrics"]
 
 

@@ -28,10 +28,14 @@ def make_cohort(values, target=BINARY, *, patients=None, sites=None, events=None
     return Cohort("labels.csv", target, bags)
 
 
-def hold_out(cohort, scores, repeat=0):
-    """One model's scores for every bag. For two classes, give the probability of the second."""
+def hold_out(cohort, scores, repeat=0, folds=None):
+    """Scores for every bag, from one model or from the `folds` named. For two classes, give the second's probability."""
     scores, classes = np.asarray(scores, dtype=float), len(cohort.target.classes)
     if scores.ndim == 1:
         scores = np.c_[1 - scores, scores] if classes else scores[:, None]
     shares = (1 / classes,) * classes if classes else ()
-    return [HeldOut([bag.name for bag in cohort.bags], scores.tolist(), shares, repeat)]
+    names, folds = np.array([bag.name for bag in cohort.bags]), np.zeros(len(scores)) if folds is None else folds
+    return [
+        HeldOut(names[folds == fold].tolist(), scores[folds == fold].tolist(), shares, repeat, int(fold))
+        for fold in np.unique(folds)
+    ]

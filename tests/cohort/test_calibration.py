@@ -37,3 +37,16 @@ def test_test_labels_are_never_read():
 def test_decision_is_relative_to_the_class_shares():
     shares = mean_class_shares([Calibration(1, (0, 0), (0.95, 0.05)), Calibration(1, (0, 0), (0.85, 0.15))])
     assert decide(np.array([[0.89, 0.11], [0.91, 0.09]]), shares).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("learnt_share", [0, 1])
+def test_an_unbalanced_models_prior_is_counted_once(learnt_share):
+    rng = np.random.default_rng(0)
+    labels = rng.random(400) < 0.1
+    evidence = 2 * rng.normal(2.0 * labels - 1)
+    logits = np.c_[np.zeros(400), evidence + learnt_share * np.log(1 / 9)]
+    fold = Fold(0, 0, list(range(370)), list(range(370, 400)), [])
+    calibration = fit_calibration(logits[370:], make_cohort(labels), fold, logits[:370])
+    fitted = probabilities(logits, calibration)
+    assert np.abs(fitted[:, 1] - 1 / (1 + 9 * np.exp(-evidence))).mean() < 0.03
+    assert (decide(fitted, calibration.class_shares) == (evidence > 0)).mean() > 0.93

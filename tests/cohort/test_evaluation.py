@@ -6,11 +6,11 @@ from sklearn import metrics as sk
 
 from tests.cohort.made import REGRESSION, SURVIVAL, hold_out, make_cohort
 from wsipipe.cohort.evaluation import compare, evaluate
-from wsipipe.cohort.metrics import metrics, statistics
+from wsipipe.cohort.metrics import metrics, statistics_by_fold
 from wsipipe.cohort.predictions import by_repeat
 from wsipipe.cohort.summary import summary_lines
 from wsipipe.errors import WsipipeError
-from wsipipe.results import Evaluation, Target
+from wsipipe.results import Estimate, Evaluation, Target
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -99,10 +99,10 @@ def test_survival_matches_lifelines():
 def test_a_weight_equals_repeating_the_row(kind):
     cohort, _, scores = made(kind)
     (rows,) = by_repeat(cohort, hold_out(cohort, scores))
-    weights = np.random.default_rng(0).poisson(1, len(rows))
-    weighted = statistics(cohort.target.task, [rows])(weights[None].astype(float))
+    weights = np.random.default_rng(0).poisson(1, len(rows)) + 1
+    weighted = statistics_by_fold(cohort.target.task, [rows])(weights[None].astype(float))
     repeated = metrics(cohort.target.task, [rows[np.repeat(np.arange(len(rows)), weights)]])
-    assert {name: value[0] for name, value in weighted.items()} == pytest.approx(repeated)
+    assert {name: value[0, 0] for name, value in weighted.items()} == pytest.approx(repeated)
 
 
 def test_intervals_match_the_binomial_and_do_not_narrow_with_copied_slides():
@@ -111,7 +111,10 @@ def test_intervals_match_the_binomial_and_do_not_narrow_with_copied_slides():
     accuracy = evaluate(cohort, hold_out(cohort, scores)).by_slide.metrics["accuracy"]
     binomial = 2 * 1.96 * np.sqrt(accuracy.value * (1 - accuracy.value) / 300)
     assert accuracy.high - accuracy.low == pytest.approx(binomial, rel=0.12)
-    assert evaluate(copies, hold_out(copies, np.repeat(scores, 4))).by_slide.metrics["accuracy"] == accuracy
+    assert (
+        evaluate(copies, hold_out(copies, np.repeat(scores, 4))).by_slide.metrics["accuracy"].interval
+        == accuracy.interval
+    )
 
 
 def test_patients_are_averaged_and_mixed_ones_left_out():
@@ -163,3 +166,75 @@ def test_paired_test_matches_a_paired_scipy_bootstrap():
     assert comparison.p_value < 0.05
     assert compare(cohort, ours, "same", ours).p_value == 1
     assert compare(cohort, ours, "other folds", [msgspec.structs.replace(ours[0], fold=1)]) is None
+
+
+def test_the_headline_and_the_roc_curve_are_means_of_the_folds_whatever_each_folds_scale():
+    cohort, truth, scores = made("binary")
+    folds = np.arange(len(truth)) % 3
+    evaluation = evaluate(cohort, hold_out(cohort, (scores + folds) / 3, folds=folds))
+    aucs = [sk.roc_auc_score(truth[folds == fold], scores[folds == fold]) for fold in range(3)]
+    auc, (roc,) = evaluation.by_slide.metrics["auc"], evaluation.details.roc
+    assert (auc.value, auc.sd, auc.folds) == pytest.approx((np.mean(aucs), np.std(aucs, ddof=1), 3))
+    assert np.trapezoid(roc.y, roc.x) == pytest.approx(np.mean(aucs), abs=0.005)
+    assert f"AUC {np.mean(aucs):.3f} (95% CI {auc.interval}; mean of 3 folds, SD" in summary_lines(evaluation)[0]
+    rival = hold_out(cohort, scores, folds=folds)
+    assert compare(cohort, hold_out(cohort, (scores + folds) / 3, folds=folds), "rival", rival).difference.value == 0
+
+
+def test_risks_are_ranked_and_halved_only_within_their_fold():
+    cohort, _, risk = made("survival")
+    folds = np.arange(len(risk)) % 3
+    plain, shifted = (evaluate(cohort, hold_out(cohort, risks, folds=folds)) for risks in (risk, risk + 100 * folds))
+    assert shifted.by_patient == plain.by_patient
+    assert shifted.details.kaplan_meier == plain.details.kaplan_meier
+
+
+@pytest.mark.parametrize("task", ["classes", "survival"])
+def test_noise_scores_a_half_although_each_fold_adds_its_own_prior(task):
+    folds, estimates = np.arange(100) % 5, []
+    level = np.array([0.15, 0.3, 0.5, 0.7, 0.85])[folds]
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        if task == "classes":
+            cohort = make_cohort(rng.random(100) < level)
+        else:
+            cohort = make_cohort(rng.exponential(1 / level), SURVIVAL, events=rng.random(100) < 0.7)
+        scores = (1 - level + rng.random(100) / 10) / 2
+        estimates.append(next(iter(evaluate(cohort, hold_out(cohort, scores, folds=folds)).by_slide.metrics.values())))
+    assert np.mean([estimate.value for estimate in estimates]) == pytest.approx(0.5, abs=0.03)
+    assert sum(estimate.low < 0.5 < estimate.high for estimate in estimates) >= 36
+
+
+def test_a_fold_without_a_class_is_named_and_left_out_of_the_mean():
+    cohort = make_cohort([0, 1, 0, 1, 0, 0])
+    evaluation = evaluate(cohort, hold_out(cohort, [0.1, 0.9, 0.6, 0.4, 0.2, 0.3], folds=np.arange(6) // 2))
+    auc, accuracy = (evaluation.by_slide.metrics[name] for name in ("auc", "accuracy"))
+    assert (auc.value, auc.folds, accuracy.folds) == (0.5, 2, 3)
+    assert "Fold 2 tests no slide of tumor, so it has no AUC" in summary_lines(evaluation)[-1]
+
+
+@pytest.mark.parametrize("count", [12, 200])
+@pytest.mark.parametrize("noise", [0, 1])
+@pytest.mark.parametrize("kind", ["binary", "regression", "survival"])
+def test_every_interval_has_a_width_and_holds_its_estimate(kind, noise, count):
+    rng, truth = np.random.default_rng(0), np.arange(count)
+    cohort, scores = {
+        "binary": (make_cohort(truth % 2), np.abs(truth % 2 - noise * rng.random(count) * 0.7)),
+        "regression": (make_cohort(truth, REGRESSION), truth + noise * rng.normal(size=count)),
+        "survival": (make_cohort(truth, SURVIVAL, events=truth >= 0), noise * rng.normal(size=count) - truth),
+    }[kind]
+    held_out = hold_out(cohort, scores, folds=truth % 3)
+    for estimate in (
+        *evaluate(cohort, held_out).by_slide.metrics.values(),
+        compare(cohort, held_out, "", held_out).difference,
+    ):
+        assert estimate.low <= estimate.value <= estimate.high
+        assert estimate.low < estimate.high
+
+
+def test_a_flawless_result_gets_the_exact_binomial_interval():
+    cohort = make_cohort([0] * 30 + [1] * 10)
+    found = evaluate(cohort, hold_out(cohort, [0.1] * 30 + [0.9] * 10)).by_slide.metrics
+    for name, count in {"auc": 10, "sensitivity": 10, "specificity": 30, "accuracy": 40}.items():
+        assert found[name].low == pytest.approx(stats.binomtest(count, count).proportion_ci().low)
+    assert Estimate(1, 0.9998, 1).interval == "0.999 to 1.000"

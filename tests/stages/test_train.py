@@ -24,8 +24,9 @@ def test_the_model_folder_holds_one_held_out_prediction_for_each_slide(study):
     assert {name: row["fold"] for name, row in rows.items()} == {
         name: row["fold"] for name, row in table(folder / "splits.csv").items()
     }
-    auc = roc_auc_score(
-        [row["label"] == "tumor" for row in rows.values()], [float(row["p_tumor"]) for row in rows.values()]
+    folds = [[row for row in rows.values() if row["fold"] == str(fold)] for fold in range(3)]
+    auc = np.mean(
+        [roc_auc_score([row["label"] for row in fold], [float(row["p_tumor"]) for row in fold]) for fold in folds]
     )
     metrics = json.loads((folder / "metrics.json").read_text())
     assert metrics["evaluation"]["by_slide"]["metrics"]["auc"]["value"] == pytest.approx(auc)

@@ -39,7 +39,7 @@ def test_training_report_is_complete_and_self_contained(target, chart):
     )
     score = evaluation.by_slide.metrics[MAIN_METRIC[target.task]]
     for expected in (
-        f"{score.low:.3f} to {score.high:.3f}",
+        score.interval,
         chart,
         "Training loss",
         audit.sentence,

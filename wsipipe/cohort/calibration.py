@@ -1,4 +1,4 @@
-"""Turns a class-balanced model's logits into probabilities and decisions."""
+"""Turns a model's logits into probabilities and decisions."""
 
 from collections.abc import Sequence
 
@@ -6,21 +6,32 @@ import numpy as np
 
 from wsipipe.results import Calibration, Cohort, Fold
 
-# Priors around "change nothing". They are narrow, because noise that differs between folds lowers the pooled AUC,
+# Priors around "change nothing". They are narrow, because a validation set is small,
 # and heavy-tailed (Student's t), so that a model that is far off is still corrected.
 _LOG_SCALE_SD = 0.25
 _SHIFT_SD = 0.15  # in units of the logits' typical size
 _DEGREES_OF_FREEDOM = 3
 
 
-def fit_calibration(val_logits: np.ndarray, cohort: Cohort, fold: Fold) -> Calibration:
-    """Fit a temperature and a shift to `val_logits` [len(fold.val), classes], then restore the classes' frequencies."""
+def fit_calibration(
+    val_logits: np.ndarray, cohort: Cohort, fold: Fold, unbalanced_train_logits: np.ndarray | None = None
+) -> Calibration:
+    """Fit a temperature and a shift to `val_logits` [len(fold.val), classes], then restore the classes' frequencies.
+
+    A model that did not weigh its classes equally has learnt those frequencies already, wholly or in part. Its logits
+    for `fold.train` show how far, so that they are not counted twice.
+    """
     from scipy.optimize import minimize  # applying a calibration must not pay for this import
 
-    logits = np.asarray(val_logits, dtype=float)
-    logits = logits - logits.mean(1, keepdims=True)
-    classes = logits.shape[1]
-    labels = np.array([int(cohort.bags[index].value) for index in fold.val])
+    classes = val_logits.shape[1]
+    known_labels = np.array([int(cohort.bags[index].value) for index in (*fold.train, *fold.val)])
+    labels = known_labels[len(fold.train) :]
+    shares = np.bincount(known_labels, minlength=classes) / len(known_labels)
+    to_balanced = np.zeros(classes)
+    if unbalanced_train_logits is not None:
+        to_balanced = _intercept(np.vstack([unbalanced_train_logits, val_logits]), known_labels) - np.log(shares)
+    logits = val_logits + to_balanced
+    logits -= logits.mean(1, keepdims=True)
     weights = 1 / np.bincount(labels)[labels]
     weights *= weights.sum() / (weights**2).sum()  # to the effective sample size
     size = float(np.sqrt((logits**2).mean()))
@@ -37,9 +48,17 @@ def fit_calibration(val_logits: np.ndarray, cohort: Cohort, fold: Fold) -> Calib
 
     fit = minimize(loss, np.zeros(classes + 1), method="L-BFGS-B", bounds=[(-20, 20)] * (classes + 1))
     scale, bias = unpack(fit.x)
-    counts = np.bincount([int(cohort.bags[index].value) for index in (*fold.train, *fold.val)], minlength=classes)
-    shares = counts / counts.sum()
-    return Calibration(scale, tuple((bias + np.log(shares)).tolist()), tuple(shares.tolist()))
+    return Calibration(scale, tuple((scale * to_balanced + bias + np.log(shares)).tolist()), tuple(shares.tolist()))
+
+
+def _intercept(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The shift [classes] under which the logits best fit the labels. It is near zero for a well-trained model."""
+    from scipy.optimize import minimize
+
+    def loss(shift: np.ndarray) -> float:
+        return float(shift @ shift / 2 - _log_softmax(logits + shift)[np.arange(len(labels)), labels].sum())
+
+    return minimize(loss, np.zeros(logits.shape[1]), method="L-BFGS-B").x
 
 
 def probabilities(logits: np.ndarray, calibration: Calibration) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Curves and the worst errors, for the report."""
 
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,9 +17,10 @@ _MAX_POINTS = 1000
 _GRID = np.linspace(0, 1, 101)
 
 
-def describe(cohort: Cohort, rows: Predictions) -> Details:
-    describers = {"classification": _classification, "regression": _regression, "survival": _survival}
-    return describers[cohort.target.task](cohort, rows)
+def describe(cohort: Cohort, repeats: Sequence[Predictions]) -> Details:
+    if cohort.target.task == "classification":
+        return _classification(cohort, repeats)
+    return (_regression if cohort.target.task == "regression" else _survival)(cohort, repeats[0])
 
 
 def _curve(name: str, *series: np.ndarray) -> Curve:
@@ -35,12 +37,12 @@ def _worst(cohort: Cohort, rows: Predictions, sizes: np.ndarray, labels: list[st
     ]
 
 
-def _classification(cohort: Cohort, rows: Predictions) -> Details:
-    classes = cohort.target.classes
+def _classification(cohort: Cohort, repeats: Sequence[Predictions]) -> Details:
+    classes, rows = cohort.target.classes, repeats[0]
     labels, calls = rows.value.astype(int), decide(rows.scores, rows.class_shares)
     confusion = np.zeros((len(classes), len(classes)), dtype=int)
     np.add.at(confusion, (labels, calls), 1)
-    curves = [_class_curves(classes[index], index, rows) for index in scored_classes(rows) if np.ptp(labels)]
+    curves = list(filter(None, (_class_curves(classes[index], index, repeats) for index in scored_classes(rows))))
     probability, right, bins = confidence_bins(rows)
     bins = np.unique(bins, return_inverse=True)[1]
     counts = np.bincount(bins)
@@ -62,25 +64,37 @@ def _wilson(share: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return (share + pull / 2 - half_width) / (1 + pull), (share + pull / 2 + half_width) / (1 + pull)
 
 
-def _class_curves(name: str, index: int, rows: Predictions) -> tuple[Curve, Curve]:
-    ranking = Ranking(rows.scores[:, index])
+def _class_curves(name: str, index: int, repeats: Sequence[Predictions]) -> tuple[Curve, Curve] | None:
+    """ROC and precision, as means over the folds that have both this class and another."""
+    folds = [
+        (members, Ranking(rows.scores[members, index]), positive)
+        for rows in repeats
+        for members in rows.fold_members()
+        if (positive := rows.value[members] == index).any() and not positive.all()
+    ]
 
     def on_grid(weights: np.ndarray) -> dict[str, np.ndarray]:
-        roc, precision = np.full((2, len(weights), len(_GRID)), np.nan)
-        all_hits = ranking.at_or_above(weights * (rows.value == index))
-        for at, (hits, calls) in enumerate(zip(all_hits, ranking.at_or_above(weights), strict=True)):
-            if 0 < hits[-1] < calls[-1]:
-                recall, alarms = hits / hits[-1], calls - hits
-                roc[at] = np.interp(_GRID, alarms / alarms[-1], recall)
+        roc, precision = np.zeros((2, len(weights), len(_GRID)))
+        for members, ranking, positive in folds:
+            of_fold = weights.take(members, axis=1)
+            all_hits, all_alarms = ranking.at_or_above(of_fold * positive), ranking.at_or_above(of_fold * ~positive)
+            for at, (hits, alarms) in enumerate(zip(all_hits, all_alarms, strict=True)):
+                recall = hits / hits[-1]
+                roc[at] += np.interp(_GRID, alarms / alarms[-1], recall)
                 reached = np.searchsorted(recall, np.maximum(_GRID, 1e-9))
-                precision[at] = hits[reached] / calls[reached]
-        return {"roc": roc, "precision": precision}
+                precision[at] += hits[reached] / (hits + alarms)[reached]
+        return {"roc": roc / len(folds), "precision": precision / len(folds)}
 
-    roc, precision = (
-        np.vstack([values[0], np.nanquantile(values, [0.025, 0.975], axis=0)])
-        for values in resample(on_grid, rows.group, _BAND_RESAMPLES).values()
-    )
+    if not folds:
+        return None
+    roc, precision = map(_with_band, resample(on_grid, repeats[0].group, _BAND_RESAMPLES).values())
     return _curve(name, np.append(0, _GRID), *np.pad(roc, ((0, 0), (1, 0)))), _curve(name, _GRID, *precision)
+
+
+def _with_band(resampled: np.ndarray) -> np.ndarray:
+    """[3, points]: the curve, and the lower and upper edges of its band."""
+    curve, (low, high) = resampled[0], np.quantile(resampled, [0.025, 0.975], axis=0)
+    return np.vstack([curve, np.minimum(low, curve), np.maximum(high, curve)])
 
 
 def _regression(cohort: Cohort, rows: Predictions) -> Details:
@@ -99,12 +113,14 @@ def _survival(cohort: Cohort, rows: Predictions) -> Details:
     if not len(patients):
         return Details()
     risk = patients.scores[:, 0]
-    concordant, comparable = concordance(patients.value, patients.event, risk)(np.ones((1, len(patients))))
-    sizes = np.zeros(len(patients))
-    sizes[patients.event] = (comparable - concordant)[0] / len(patients)
+    sizes, high = np.zeros(len(patients)), np.zeros(len(patients), bool)
+    for members in patients.fold_members():  # each fold's risks have a scale of their own
+        event = patients.event[members]
+        concordant, comparable = concordance(patients.value[members], event, risk[members])(np.ones((1, len(members))))
+        sizes[members[event]] = (comparable - concordant)[0] / len(members)
+        high[members] = risk[members] > np.median(risk[members])
     labels, calls = [f"event at {time:g}" for time in patients.value], [f"risk {value:.3g}" for value in risk]
 
-    high = risk > np.median(risk)
     halves = {name: patients[mask] for name, mask in {"Low risk": ~high, "High risk": high}.items() if mask.any()}
     samples = [stats.CensoredData.right_censored(half.value, ~half.event) for half in halves.values()]
     curves = []

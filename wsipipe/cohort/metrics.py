@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wsipipe.cohort.bootstrap import Statistics, defined
+from wsipipe.cohort.bootstrap import Statistics
 from wsipipe.cohort.predictions import Predictions
 from wsipipe.cohort.survival import concordance
 from wsipipe.results import Task, decide
@@ -12,21 +12,23 @@ from wsipipe.results import Task, decide
 CALIBRATION_BINS = 10
 
 
-def statistics(task: Task, repeats: Sequence[Predictions]) -> Statistics:
-    """The task's metrics as a function of the weights, averaged over repeats."""
-    each = [_STATISTICS[task](rows) for rows in repeats]
+def statistics_by_fold(task: Task, repeats: Sequence[Predictions]) -> Statistics:
+    """The task's metrics as a function of the weights. Each is [K, folds of all repeats]."""
+    folds = [(members, _STATISTICS[task](rows[members])) for rows in repeats for members in rows.fold_members()]
 
-    def averaged(weights: np.ndarray) -> dict[str, np.ndarray]:
-        results = [compute(weights) for compute in each]
-        return {name: np.mean([result[name] for result in results], axis=0) for name in results[0]}
+    def compute(weights: np.ndarray) -> dict[str, np.ndarray]:
+        results = [of_fold(weights.take(members, axis=1)) for members, of_fold in folds]
+        return {name: np.stack([result[name] for result in results], axis=1) for name in results[0]}
 
-    return averaged
+    return compute
 
 
 def metrics(task: Task, repeats: Sequence[Predictions]) -> dict[str, float | None]:
+    """Each metric's mean over the folds that define it."""
     with np.errstate(divide="ignore", invalid="ignore"):
-        results = statistics(task, repeats)(np.ones((1, len(repeats[0]))))
-    return {name: defined(values[0]) for name, values in results.items()}
+        results = statistics_by_fold(task, repeats)(np.ones((1, len(repeats[0]))))
+    finite = {name: by_fold[np.isfinite(by_fold)] for name, by_fold in results.items()}
+    return {name: float(values.mean()) if len(values) else None for name, values in finite.items()}
 
 
 class Ranking:
@@ -84,18 +86,19 @@ def _classification(rows: Predictions) -> Statistics:
             alarms, gained = calls - hits, np.diff(hits)
             outranking = (gained * (alarms[:, 1:] + alarms[:, :-1])).sum(1) / 2
             areas.append(1 - outranking / (hits[:, -1] * alarms[:, -1]))
-            precisions.append((gained * hits[:, 1:] / np.maximum(calls[:, 1:], 1)).sum(1) / hits[:, -1])
+            precisions.append((gained * hits[:, 1:] / calls[:, 1:]).sum(1) / hits[:, -1])
         total, actual, predicted = weights.sum(1), weights @ truth, weights @ called
         correct = weights @ (truth * called)
         recall = correct / actual
+        if_two_classes = 1 if len(present) > 1 else np.nan
         return {
-            "auc": np.mean(areas, axis=0),
-            "balanced_accuracy": recall[:, present].mean(1) if len(present) > 1 else total * np.nan,
+            "auc": np.mean(areas, axis=0) * if_two_classes,
+            "balanced_accuracy": recall[:, present].mean(1) * if_two_classes,
             "sensitivity": recall[:, scored].mean(1),
-            "specificity": (1 - (predicted - correct) / (total[:, None] - actual))[:, scored].mean(1),
-            "f1": (2 * correct / (actual + predicted))[:, scored].mean(1),
+            "specificity": (1 - (predicted - correct) / (weights @ (1 - truth)))[:, scored].mean(1),
+            "f1": (2 * correct / (actual + predicted))[:, scored].mean(1) * if_two_classes,
             "accuracy": correct.sum(1) / total,
-            "average_precision": np.mean(precisions, axis=0),
+            "average_precision": np.mean(precisions, axis=0) * if_two_classes,
             "brier": weights @ squared_error / total,
             "ece": np.abs(weights @ gaps).sum(1) / total,
         }

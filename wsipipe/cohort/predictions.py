@@ -27,9 +27,13 @@ class Predictions:
     def __getitem__(self, rows: np.ndarray) -> "Predictions":
         return Predictions(*(getattr(self, field.name)[rows] for field in fields(self)))
 
+    def fold_members(self) -> list[np.ndarray]:
+        """The rows of each fold."""
+        return [np.flatnonzero(self.fold == fold) for fold in np.unique(self.fold)]
+
 
 def by_repeat(cohort: Cohort, held_out: Sequence[HeldOut]) -> list[Predictions]:
-    """Each repeat's folds pooled, in the cohort's order, so that rows match between repeats."""
+    """Each repeat's rows, in the cohort's order, so that rows match between repeats."""
     index = {bag.name: at for at, bag in enumerate(cohort.bags)}
     repeats = []
     for repeat in sorted({part.repeat for part in held_out}):

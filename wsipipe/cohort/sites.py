@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -29,6 +30,8 @@ def audit_sites(
         return None
     task = cohort.target.task
     repeats = by_repeat(cohort, held_out)
+    if task == "regression":  # values share one scale, and a site's few slides in one fold give no usable R²
+        repeats = [replace(rows, fold=0 * rows.fold) for rows in repeats]
     row_of_bag = {bag: row for row, bag in enumerate(repeats[0].bag.tolist())}
     site_rows = []
     for site, indices in sorted(indices_by_site.items(), key=lambda item: (-len(item[1]), item[0])):

@@ -52,7 +52,7 @@ def summary_lines(evaluation: Evaluation) -> list[str]:
         lines.append(f"Held out, {counted(level.count, unit)}: {METRIC_TITLES[main]} {value}{rest}")
     if evaluation.details.kaplan_meier:
         lines.append(f"High against low risk: log-rank {format_p_value(evaluation.details.log_rank_p)}")
-    return lines
+    return lines + evaluation.notes
 
 
 def finding_lines(audit: SiteAudit | None, comparisons: Sequence[Comparison]) -> list[str]:

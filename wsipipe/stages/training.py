@@ -55,6 +55,7 @@ class Training:
 
     def _train(self, fold: Fold, progress: Progress) -> tuple[State, FoldResult]:
         cohort, recipe = self._study.cohort, self._study.recipe
+        hyperparameters = msgspec.convert(recipe.hyperparameters, Hyperparameters)
 
         def report(epoch: EpochRecord) -> None:
             progress.remark(f"{epoch.stage} epoch {epoch.epoch}, validation loss {format_number(epoch.val_loss)}")
@@ -66,7 +67,7 @@ class Training:
             fold.val,
             task=cohort.target.task,
             class_count=len(cohort.target.classes),
-            hp=msgspec.convert(recipe.hyperparameters, Hyperparameters),
+            hp=hyperparameters,
             seed=int(digest(recipe.seed, fold.repeat, fold.fold)[:8], 16),
             on_epoch=report,
         )
@@ -74,7 +75,10 @@ class Training:
         def outputs(bags: Sequence[int]) -> np.ndarray:
             return np.stack([predict(network, self._store.read(bag)) for bag in bags])
 
-        calibration = fit_calibration(outputs(fold.val), cohort, fold) if cohort.target.classes else None
+        calibration = None
+        if cohort.target.classes:
+            unbalanced = None if hyperparameters.balance_classes else outputs(fold.train)
+            calibration = fit_calibration(outputs(fold.val), cohort, fold, unbalanced)
         scores = probabilities(outputs(fold.test), calibration) if calibration else outputs(fold.test)
         names, shares = [cohort.bags[bag].name for bag in fold.test], calibration.class_shares if calibration else ()
         held_out = HeldOut(names, scores.tolist(), shares, fold.repeat, fold.fold)

@@ -9,10 +9,10 @@ _MAX_FOLDS_DRAWN = 10
 
 
 def result_charts(evaluation: Evaluation) -> list[Chart]:
-    details = evaluation.details
+    details, cross_validated = evaluation.details, len(evaluation.by_fold) > 1
     charts = []
     if details.roc:
-        band = "Shading is the 95% interval."
+        band = "The mean of the folds' curves. " * cross_validated + "Shading is the 95% interval over patients."
         rates = ("1 − specificity", "Sensitivity")
         charts.append(draw("ROC", details.roc, rates, band, unit_axes="xy", diagonal=True))
         rates = ("Recall", "Precision")
@@ -29,7 +29,8 @@ def result_charts(evaluation: Evaluation) -> list[Chart]:
         charts.append(draw("Predicted against true", details.scatter, labels, caption, kind="points", diagonal=True))
     if details.kaplan_meier:
         labels = ("Time", "Share without an event")
-        caption = f"Split at the median risk, with 95% intervals. Log-rank {format_p_value(details.log_rank_p)}."
+        median = "each fold's median" if cross_validated else "the median"
+        caption = f"Split at {median} risk, with 95% intervals. Log-rank {format_p_value(details.log_rank_p)}."
         charts.append(draw("Kaplan-Meier by risk", details.kaplan_meier, labels, caption, kind="steps", unit_axes="y"))
     return charts
 

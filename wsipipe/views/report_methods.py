@@ -4,7 +4,7 @@ from wsipipe.results import Cohort, Evaluation, Plan, counted
 
 
 def statistics_sentences(cohort: Cohort, evaluation: Evaluation, plan: Plan | None, compared: bool) -> list[str]:
-    target = cohort.target
+    target, cross_validated = cohort.target, len(evaluation.by_fold) > 1
     slides, patients = sum(len(bag.slide_ids) for bag in cohort.bags), len({bag.case_id for bag in cohort.bags})
     sentences = [f"The cohort held {counted(slides, 'slide')} from {counted(patients, 'patient')}."]
     if cohort.pooled:
@@ -27,13 +27,15 @@ def statistics_sentences(cohort: Cohort, evaluation: Evaluation, plan: Plan | No
     if target.task == "survival":
         sentences.append(
             "Discrimination was measured by Harrell's C-index, and patients above and below the median risk "
-            "were compared with a log-rank test."
+            f"{'of their fold ' * cross_validated}were compared with a log-rank test."
         )
-    averaged = " and averaged over repeats" if len(evaluation.by_repeat) > 1 else ""
-    sentences.append(
-        f"Metrics were computed on the pooled held-out predictions{averaged}, with 95% percentile intervals "
-        f"from {evaluation.resamples:,} bootstrap resamples of patients."
-    )
+    intervals = f"95% intervals came from {evaluation.resamples:,} Bayesian bootstrap resamples of patients"
+    if cross_validated:
+        sentences.append("Metrics were computed within each test fold, and are given as the mean and SD of the folds.")
+        intervals += ", were widened for the variation between folds that this leaves unexplained,"
+    sentences.append(f"{intervals} and were never narrower than an exact binomial bound for the number of patients.")
     if compared:
-        sentences.append("Models were compared with a two-sided paired bootstrap test on the same resamples.")
+        sentences.append(
+            "Models were compared by their differences within folds, with a two-sided test on that interval."
+        )
     return sentences
