@@ -1,8 +1,13 @@
 """The errors that wsipipe raises on purpose. Each message names the file, the cause and the fix."""
 
+from wsipipe.names import as_text
+
 
 class WsipipeError(Exception):
     """The command cannot run."""
+
+    def __str__(self) -> str:
+        return as_text(super().__str__())
 
 
 class UsageError(WsipipeError):
@@ -11,3 +16,7 @@ class UsageError(WsipipeError):
 
 class SlideError(WsipipeError):
     """One slide cannot be processed. A batch records it and carries on."""
+
+
+class ReadError(SlideError):
+    """A file could not be read just now. That may pass, so its slide stays in the cohort and is tried again."""

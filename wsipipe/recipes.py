@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import msgspec
@@ -26,7 +26,7 @@ class TilingRecipe(msgspec.Struct, frozen=True):
     min_tissue: float
     keep_ink: bool
     drop_blurred: bool
-    # Raised whenever tissue detection or the grid changes what they give
+    # Raised when every slide must be tiled again. That gives the tiles, and all made from them, new folders.
     version: int = 1
 
     @property
@@ -61,7 +61,7 @@ class FeatureRecipe(msgspec.Struct, frozen=True, tag="extracted"):
     encoder: EncoderRecipe
     precision: Precision
     icc: bool
-    # The fingerprint of the file given with --weights; None for the published weights.
+    # The hash of the file given with --weights (in format 1, its fingerprint). None for the published weights.
     weights_file: str | None
 
     @property
@@ -70,7 +70,7 @@ class FeatureRecipe(msgspec.Struct, frozen=True, tag="extracted"):
         return _folder_name(f"{self.encoder.name}{precision}", self)
 
 
-class ImportedRecipe(msgspec.Struct, frozen=True, tag="imported"):
+class ImportedRecipe(msgspec.Struct, frozen=True, tag="imported", omit_defaults=True):
     """Features that another tool made, with what its files say about them."""
 
     tool: str
@@ -78,13 +78,30 @@ class ImportedRecipe(msgspec.Struct, frozen=True, tag="imported"):
     encoder: str
     patch: str
     width: int
+    # From `import --name`. It keeps a cohort apart, and says nothing of the features.
+    cohort: str = ""
 
     @property
     def name(self) -> str:
-        return _folder_name(f"{self.tool}-{self.encoder}", self)
+        return _folder_name(f"{self.tool}-{self.encoder}-{self.cohort}", self)
 
 
 AnyFeatureRecipe = FeatureRecipe | ImportedRecipe
+
+
+def short_names(recipe: TilingRecipe | AnyFeatureRecipe) -> list[str]:
+    """What else a user may call its folder."""
+    if isinstance(recipe, TilingRecipe):
+        return [f"{recipe.size_px}px", f"{recipe.mpp:g}mpp"]
+    if isinstance(recipe, FeatureRecipe):
+        return [recipe.encoder.name]
+    return [recipe.cohort] if recipe.cohort else [recipe.encoder, recipe.tool]
+
+
+def same_weights(digests: Iterable[str | None]) -> bool:
+    """Format 1 stored only the first half of a `weights_digest`."""
+    known = sorted(set(filter(None, digests)), key=len)
+    return all(known[-1].startswith(digest) for digest in known)
 
 
 def differences(old: object, new: object, field: str = "") -> Iterator[str]:

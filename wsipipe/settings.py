@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from wsipipe.errors import UsageError
+from wsipipe.names import as_text
 from wsipipe.recipes import Precision
 
 CONFIG_NAME = "wsipipe.toml"
@@ -84,7 +85,9 @@ class TrainSettings(Settings, frozen=True):
     ] = None
     target: Annotated[str, _help("The column to predict.", "COLUMN")] = "label"
     task: Annotated[Literal["classification", "regression"], _help("What the target column holds.")] = "classification"
-    time: Annotated[str | None, _help("Train for survival, with this column of follow-up times.", "COLUMN")] = None
+    time: Annotated[str | None, _help("Train for survival, with this column of times, or A|B for two.", "COLUMN")] = (
+        None
+    )
     event: Annotated[str | None, _help("Survival column in which 1 means that the event happened.", "COLUMN")] = None
     censored: Annotated[str | None, _help("Survival column in which 1 means censored.", "COLUMN")] = None
     positive: Annotated[str | None, _help("The positive one of two classes.", "CLASS")] = None
@@ -119,13 +122,15 @@ class ScoreSettings(Settings, frozen=True):
     slide_mpp: SlideMpp = None
     mpp_sheet: MppSheet = None
     roi: Roi = None
+    features: Annotated[str | None, _help("An imported feature set to score, in place of the model's own.", "NAME")] = (
+        None
+    )
     shard: Shard = None
     threads: Threads = None
 
 
 class PredictSettings(ScoreSettings, frozen=True):
     labels: Annotated[str | None, _help("Evaluate the predictions against this sheet.", "FILE")] = None
-    features: Annotated[str | None, _help("Predict this imported feature set instead of slides.", "NAME")] = None
 
 
 class HeatmapSettings(ScoreSettings, frozen=True):
@@ -136,11 +141,15 @@ class HeatmapSettings(ScoreSettings, frozen=True):
 
 class ImportSettings(Settings, frozen=True):
     encoder: Annotated[str | None, _help("The encoder's name, where the files do not give it.", "NAME")] = None
+    name: Annotated[str | None, _help("Keep these slides apart, as a feature set of this name.", "NAME")] = None
+    join: Annotated[
+        bool | None, _help("Add them to the training cohort.  [default: until a model is trained, or from its folder]")
+    ] = None
 
 
 class ViewSettings(Settings, frozen=True):
     model: ModelName = None
-    host: Annotated[str, _help("Address to listen on. There is no login.", "ADDRESS")] = "127.0.0.1"
+    host: Annotated[str, _help("Address to listen on.", "ADDRESS")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65_535), _help("Port to listen on; 0 picks a free one.")] = 8765
     slides: MovedSlides = None
 
@@ -165,6 +174,8 @@ SECTIONS: dict[str, type[Settings]] = {
 # `run` takes the options of these commands, less those that pick among earlier results or split the work.
 RUN_SECTIONS = (TileSettings, ExtractSettings, TrainSettings)
 NOT_FOR_RUN = ("shard", "slides", "tiling", "features", "skip_missing")
+# These are compared with text, and never opened as paths.
+_TEXT_OPTIONS = ("target", "time", "event", "censored", "positive", "name", "encoder", "features")
 
 
 def require_known(keys: Mapping[str, object], known: list[str], where: str = "") -> None:
@@ -178,6 +189,7 @@ def require_known(keys: Mapping[str, object], known: list[str], where: str = "")
 def _convert(values: Mapping[str, object], kind: type[S], where: str = "") -> S:
     require_known(values, list(kind.__struct_fields__), where)
     plain = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in values.items()}
+    plain |= {key: as_text(value) for key, value in plain.items() if key in _TEXT_OPTIONS and isinstance(value, str)}
     try:
         return msgspec.convert(plain, kind, strict=False)
     except msgspec.ValidationError as error:

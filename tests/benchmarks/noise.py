@@ -30,7 +30,11 @@ def write_cohort(folder, seed):
     wsipipe.import_features(write_bags(bags, folder / "bags"), workspace=folder / "out")
     levels = SITE_LEVELS[sites]
     columns = zip(
-        sites, rng.random(PATIENTS) < levels, rng.exponential(1 / levels), rng.random(PATIENTS) < 0.7, strict=True
+        sites,
+        np.arange(PATIENTS) < levels * PATIENTS,
+        rng.exponential(1 / levels),
+        rng.random(PATIENTS) < 0.7,
+        strict=True,
     )
     header, rows = (
         "slide_id,site,label,months,dead",

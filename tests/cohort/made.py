@@ -29,7 +29,7 @@ def make_cohort(values, target=BINARY, *, patients=None, sites=None, events=None
 
 
 def hold_out(cohort, scores, repeat=0, folds=None):
-    """Scores for every bag, from one model or from the `folds` named. For two classes, give the second's probability."""
+    """Scores for every bag, from one model or from `folds`. For two classes, give the probability of the second."""
     scores, classes = np.asarray(scores, dtype=float), len(cohort.target.classes)
     if scores.ndim == 1:
         scores = np.c_[1 - scores, scores] if classes else scores[:, None]

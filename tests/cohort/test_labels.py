@@ -10,6 +10,7 @@ from wsipipe.cohort.labels import load_cohort
 from wsipipe.cohort.splits import plan_folds
 from wsipipe.cohort.summary import cohort_lines
 from wsipipe.errors import WsipipeError
+from wsipipe.names import KNOWN_SUFFIXES
 from wsipipe.results import Target
 
 
@@ -58,6 +59,11 @@ def test_every_row_and_slide_is_accounted_for(load):
         ("ER+ ER-", ("ER-", "ER+")),
         ("MSI MSS", ("MSS", "MSI")),
         ("metastasis no_metastasis", ("no_metastasis", "metastasis")),
+        ("Triple_negative_carcinoma normal", ("normal", "Triple_negative_carcinoma")),
+        ("triple_negative unaffected", ("unaffected", "triple_negative")),
+        ("Non-small_cell_carcinoma normal", ("normal", "Non-small_cell_carcinoma")),
+        ("low_grade_tumor normal", ("normal", "low_grade_tumor")),
+        ("stromal_tumor tumor_free", ("tumor_free", "stromal_tumor")),
         ("G10 G2 None", ("G2", "G10", "None")),
     ],
 )
@@ -148,6 +154,67 @@ def test_reading_sheets_and_applying_a_model_import_nothing_slow():
     modules = ", ".join(f"wsipipe.cohort.{name}" for name in names)
     code = f"import sys, {modules}; print(*{{'torch', 'scipy', 'sklearn'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+BARCODES = [f"TCGA-ZZ-000{n}" for n in range(4)]
+TCGA_SLIDES = " ".join(f"{patient}-01Z-00-DX1.AB12" for patient in BARCODES)
+# Each has the same four made patients: dead, alive, dead, and one of whom nothing is known.
+PUBLISHED = {
+    "gdc": (
+        "case_id,case_submitter_id,vital_status,days_to_death,days_to_last_follow_up",
+        ["u0,{},Dead,5,'--", "u1,{},Alive,'--,9", "u2,{},Dead,7,3", "u3,{},Not Reported,'--,'--"],
+        ("days_to_death|days_to_last_follow_up", "vital_status"),
+    ),
+    "gdc with table names": (
+        "cases.case_id,cases.submitter_id,demographic.vital_status,"
+        "demographic.days_to_death,diagnoses.days_to_last_follow_up",
+        ["u0,{},Dead,5,'--", "u1,{},Alive,'--,9", "u2,{},Dead,7,3", "u3,{},Unknown,'--,2"],
+        ("days_to_death|days_to_last_follow_up", "vital_status"),
+    ),
+    "cdr": (
+        ",bcr_patient_barcode,OS,OS.time",
+        ["1,{},1,5", "2,{},0,9", "3,{},1,7", "4,{},#N/A,[Discrepancy]"],
+        ("OS.time", "OS"),
+    ),
+    "cbioportal": (
+        "#Patient Identifier,Status,Months / #STRING,STRING,NUMBER / #1,1,1 / PATIENT_ID,DFS_STATUS,DFS_MONTHS",
+        ["{},1:Recurred/Progressed,5", "{},0:DiseaseFree,9", "{},1:Recurred/Progressed,7", "{},,[Not Available]"],
+        ("DFS_MONTHS", "DFS_STATUS"),
+    ),
+}
+
+
+@pytest.mark.parametrize("source", PUBLISHED)
+def test_survival_as_the_portals_publish_it(load, source):
+    header, rows, (time, event) = PUBLISHED[source]
+    sheet = " / ".join([header, *(row.format(patient) for row, patient in zip(rows, BARCODES, strict=True))])
+    bags = load(sheet, TCGA_SLIDES, Target("survival", time, event)).bags
+    assert [(bag.case_id, bag.value, bag.event) for bag in bags] == list(
+        zip(BARCODES, (5, 9, 7), (1, 0, 1), strict=False)
+    )
+
+
+def test_a_slide_takes_the_row_of_its_own_sample(load):
+    sheet = "Patient ID,Sample ID,label / TCGA-ZZ-0001,TCGA-ZZ-0001-06,y / TCGA-ZZ-0001,TCGA-ZZ-0001-01,x"
+    assert list(labels(load(sheet, "TCGA-ZZ-0001-01Z-00-DX1 TCGA-ZZ-0001-06Z-00-DX1")).values()) == ["x", "y"]
+
+
+@pytest.mark.parametrize(("blank", "side"), [("Alive", "without"), ("Dead", "with")])
+def test_times_that_are_blank_on_one_side_are_an_error_and_a_stray_blank_is_not(load, blank, side):
+    statuses, slides = ["Alive", "Dead"] * 10, " ".join(map(str, range(20)))
+
+    def sheet(count):
+        rows = (f"{n},{'' if status == blank and n < 2 * count else 5},{status}" for n, status in enumerate(statuses))
+        return " / ".join(["slide_id,months,dead", *rows])
+
+    assert len(load(sheet(1), slides, SURVIVAL).bags) == 19
+    with pytest.raises(WsipipeError, match=f"months is blank for 8 of the 10 {side} an event"):
+        load(sheet(8), slides, SURVIVAL)
+
+
+@pytest.mark.parametrize("suffix", [*KNOWN_SUFFIXES, ".svs.h5", ".hdf5"])
+def test_ids_lose_every_extension_that_discovery_knows(load, suffix):
+    assert list(labels(load(f"slide_id,label / a.1{suffix.upper()},x", "a.1"))) == ["a.1"]
 
 
 @needs_shared

@@ -43,7 +43,15 @@ def test_every_saved_form_reads_the_same(tmp_path, form):
 
 @pytest.mark.parametrize(
     ("name", "encoding"),
-    [("互撑寥碱互撑寥碱", "utf-8"), ("ok 👨‍💻 ✅", "utf-8"), ("Genève", "cp1252"), ("niño", "cp1252")],
+    [
+        ("互撑寥碱互撑寥碱", "utf-8"),
+        ("ok 👨‍💻 ✅", "utf-8"),
+        ("Zürich", "cp1252"),
+        ("niño", "cp1252"),
+        ("złośliwy", "cp1250"),
+        ("nádor žádný", "cp1250"),
+        ("опухоль", "cp1251"),
+    ],
 )
 def test_short_sheets_keep_their_letters(tmp_path, name, encoding):
     path = write(tmp_path, f"slide_id,label\na,{name}\nb,normal\n".encode(encoding))

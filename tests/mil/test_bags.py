@@ -6,7 +6,10 @@ import pytest
 import torch
 
 from tests.mil.made import background, fit_first, fold_of, lesion_cohort, outputs, settings, store_of
+from wsipipe.errors import UsageError
 from wsipipe.mil.bags import ArrayReader, BagStore
+from wsipipe.mil.config import resolve
+from wsipipe.mil.memory import within_budget, working_bytes
 
 
 class CountingReader(ArrayReader):
@@ -63,3 +66,12 @@ def test_rows_are_the_same_from_disk_and_from_memory(budget):
 @pytest.mark.parametrize(("size", "sampled", "bags"), [(9000, 32, 16), (100, 0, 16), (1000, 0, 4), (9000, 0, 1)])
 def test_a_step_takes_fewer_bags_where_they_are_large(size, sampled, bags):
     assert fold_of(background([size, 1]), settings("abmil", sampled_tiles=sampled)).bags_per_step == bags
+
+
+def test_transmil_samples_a_step_that_would_pass_the_budget_and_refuses_a_bag_that_it_cannot_score():
+    paper, sizes = resolve("transmil", "paper"), [100, 20_000]
+    assert within_budget(paper, sizes, 64, 4e9) == paper
+    sampled = within_budget(paper, sizes, 64, 0.9e9)
+    assert (sampled.sampled_tiles, working_bytes(sizes, 64, sampled) < 0.9e9) == (8192, True)
+    with pytest.raises(UsageError, match=r"needs 0\.6 GB for the largest bag, of 20,000 patches"):
+        within_budget(paper, sizes, 64, 0.3e9)

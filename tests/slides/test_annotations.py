@@ -142,7 +142,7 @@ def test_limits(read, monkeypatch, limit, value, cause):
 
 
 def test_a_missing_file(tmp_path):
-    with pytest.raises(SlideError, match=r"gone\.xml: No such file"):
+    with pytest.raises(SlideError, match=r"gone\.xml cannot be read \(No such file"):
         read_annotations(tmp_path / "gone.xml", (0, 0))
 
 

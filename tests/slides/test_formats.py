@@ -1,6 +1,7 @@
 import tracemalloc
 
 import numpy as np
+import openslide
 import pydicom
 import pytest
 import tifffile
@@ -156,3 +157,14 @@ def test_qupath_exports_equal_tifffile(name):
     path = DATA / "slides" / name
     found = open_slide(path).read_patches(np.array([[100, 60]]), 300)[0]
     assert np.abs(found.astype(int) - tifffile.imread(path)[60:360, 100:400]).max() <= 1
+
+
+def test_a_ventana_variant_that_openslide_refuses_is_not_read_as_plain_tiff(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise openslide.OpenSlideError('Bad direction attribute "LEFT"')
+
+    path = write_slide(tmp_path / "a.bif", PIXELS, GENERIC)
+    monkeypatch.setattr("wsipipe.slides.formats.detect_vendor", lambda _: "ventana")
+    monkeypatch.setattr(openslide.lowlevel, "open", refuse)
+    with pytest.raises(SlideError, match=r"unsupported variant of the ventana format.*LEFT"):
+        open_slide(path)

@@ -35,3 +35,10 @@ def test_a_patch_that_shows_ink_is_left_out():
     ink = np.zeros((8, 16), bool)
     ink[:, 8] = True
     assert patches_on_tissue(~ink, ink, (0, 0), 32, Footprint(256, 256, 1), 0.25).tolist() == [[0, 0]]
+
+
+def test_the_search_follows_the_tissue_and_stops_past_the_limit():
+    mask, patch = np.zeros((1000, 2000), bool), Footprint(256, 16, 1)
+    mask[10:20, 10:20] = mask[980:990, 1980:1990] = True
+    assert len(patches_on_tissue(mask, 0 * mask, (0, 0), 128, patch, 1)) == 2 * ((1280 - 256) // 16 + 1) ** 2
+    assert 10_000 < len(patches_on_tissue(~mask, 0 * mask, (0, 0), 128, patch, 1, max_patches=10_000)) < 1_100_000

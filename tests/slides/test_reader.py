@@ -177,3 +177,11 @@ def test_real_slides_equal_openslide(name):
     slide = open_slide(DATA / "slides" / name)
     x, y = (side // 2 - 300 for side in slide.size_px)
     np.testing.assert_array_equal(slide.read_patches(np.array([[x, y]]), 700)[0], by_openslide(slide.path, x, y, 700))
+
+
+def test_openslide_paints_a_level_at_a_fraction_of_a_pixel_without_gaps(tmp_path):
+    """With a faulty pixman, such reads have blank blocks."""
+    pixels = position_coded(1027, 2051)
+    slide = open_slide(write_slide(tmp_path / "a.svs", pixels, JPEG_2000))
+    patch = slide.read_patches(np.array([[801, 203]]), 800, 200)[0]
+    assert np.abs(patch.astype(int) - pixels[205:1005:4, 803:1603:4]).max() < 20

@@ -82,6 +82,9 @@ def test_covered_share_equals_each_patch_intersected_alone():
         ({"Tissue": 100, "Non-tumor": 90}, 0),
         ({"Tumor": 40, "Necrosis": 90}, 0.4),
         ({"metastases": 40, "normal": 10}, 0.3),
+        ({"Triple negative carcinoma": 40, "Stroma": 10}, 0.3),
+        ({"stromal tumor": 40, "tumor-associated stroma": 10}, 0.3),
+        ({"Non-small cell carcinoma": 40, "Negative for tumour": 10}, 0.3),
         ({"Tumor": 40, "Ignore*": 25}, 0.15),
     ],
 )

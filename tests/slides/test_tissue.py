@@ -201,3 +201,27 @@ def test_real_grey_ihc_is_tissue_in_a_crop_and_beside_black_pen():
     with_margin = disc(730, 360, 272, kidney.shape[:2]) & ~disc(730, 360, 218, kidney.shape[:2])
     assert ink[ring].all()
     assert ink[~with_margin].mean() < 0.005
+
+
+def smear(cells_per_mm2, mpp, colours):
+    """A disc 10 mm wide of cells 40 µm wide, drawn at 4 µm and reduced. Also the cells' rows and columns."""
+    rng, image = np.random.default_rng(0), np.full((3000, 3000, 3), 243, np.uint8)
+    centres = rng.integers(250, 2750, (cells_per_mm2 * 100, 2))
+    centres = centres[np.hypot(*(centres - 1500).T) < 1250]
+    for centre in centres.tolist():
+        cv2.circle(image, centre, 5, colours[rng.integers(len(colours))], -1)
+    reduced = cv2.resize(image, None, fx=4 / mpp, fy=4 / mpp, interpolation=cv2.INTER_AREA)
+    return reduced, tuple((centres * 4 // mpp).T[::-1])
+
+
+@pytest.mark.parametrize("mpp", [8, 20])
+@pytest.mark.parametrize("cells_per_mm2", [10, 50, 200])
+def test_sparse_cytology_is_tissue(cells_per_mm2, mpp):
+    image, cells = smear(cells_per_mm2, mpp, [(150, 205, 215), (235, 165, 170), (140, 120, 190)])
+    mask = find_tissue(image, mpp).mask
+    assert mask[cells].mean() > 0.95
+    assert not mask[: 500 // mpp].any()
+
+
+def test_grey_dust_is_not_cytology():
+    assert not find_tissue(smear(50, 8, [(90, 90, 92), (170, 168, 166)])[0], 8).mask.any()

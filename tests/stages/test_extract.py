@@ -1,6 +1,12 @@
+import errno
+import io
+import multiprocessing
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
+import h5py
 import numpy as np
+import openslide
 import pytest
 import safetensors.torch
 import timm
@@ -131,3 +137,29 @@ def test_a_colour_profile_is_applied_only_on_request(here, encoder):
         folder = wsipipe.extract(**encoder, icc=icc).path
         plain, tagged = (arrays(folder / f"{name}.h5")["features"] for name in ("plain", "tagged"))
         assert np.array_equal(plain, tagged) != icc
+    assert (wsipipe.tile("s").path / "index.html").read_text().count("has a colour profile") == 2  # card and table
+
+
+def test_extraction_needs_no_shared_memory_and_no_file_locks(study, encoder, monkeypatch):
+    """Docker allows worker processes only 64 MB, and NFS may grant no lock."""
+    open_hdf5 = h5py.File
+
+    def without_locks(file, *arguments, locking=None, **options):
+        if locking is not False and not isinstance(file, io.BytesIO):
+            raise OSError(errno.ENOLCK, "No locks available")
+        return open_hdf5(file, *arguments, locking=locking, **options)
+
+    monkeypatch.setattr(h5py, "File", without_locks)
+    monkeypatch.delattr(multiprocessing.process.BaseProcess, "start")
+    outcome = wsipipe.extract(**encoder, precision="float32")
+    assert len(outcome.done) == len(wsipipe.predict("slides").done) == 12
+    assert f'"openslide":"{openslide.__library_version__}"'.encode() in (outcome.path / "s00.h5").read_bytes()
+
+
+def test_two_runs_at_once_on_the_same_slides_leave_what_one_leaves(study, encoder):
+    with ThreadPoolExecutor(2) as pool:
+        outcomes = list(pool.map(lambda _: wsipipe.tile("slides", workspace="twice"), range(2)))
+    assert [outcome.failed for outcome in outcomes] == [{}, {}]
+    assert len(wsipipe.tile("slides", workspace="twice").reused) == 12
+    for path in study.features.glob("*.h5"):
+        np.testing.assert_array_equal(arrays(outcomes[0].path / path.name)["coords"], arrays(path)["coords"])

@@ -126,3 +126,14 @@ def test_a_slide_of_one_patch_and_a_bad_slide_do_not_stop_a_batch(study, encoder
     outcome = wsipipe.heatmap("new", weights=encoder["weights"])
     assert (outcome.done, list(outcome.failed)) == (["speck"], ["bad"])
     assert len(arrays(outcome.path / "speck.h5")["attention"]) == 1
+
+
+def test_a_model_of_overlapping_patches_draws_with_its_own_grid_unless_told_otherwise(study, encoder):
+    wsipipe.tile("slides", overlap=0.25, workspace="w")
+    stored = arrays(wsipipe.extract(**encoder, workspace="w").path / "s01.h5")
+    trained = table(wsipipe.train(**QUICK_TRAINING, workspace="w").path / "predictions.csv")["s01"]
+    drawn = wsipipe.heatmap("slides/s01.svs", workspace="w", picture_px=400)
+    assert f"p = {float(trained['p_tumor']):.3f}" in drawn.lines[0]
+    assert arrays(drawn.path / "s01.h5")["coords"].tolist() == stored["coords"].tolist()
+    wsipipe.heatmap("slides/s01.svs", workspace="w", picture_px=400, overlap=0, weights=encoder["weights"])
+    assert len(arrays(drawn.path / "s01.h5")["coords"]) < len(stored["coords"])

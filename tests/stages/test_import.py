@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import h5py
@@ -131,3 +132,79 @@ def test_any_rows_of_a_pooled_bag_are_read_from_disk(here):
     reader, rows = BagFiles([list(files.values())]), np.array([0, 3, 5, 6, 11])
     np.testing.assert_array_equal(reader.read(0), np.concatenate(parts))
     np.testing.assert_array_equal(reader.read(0, rows), np.concatenate(parts)[rows])
+
+
+def write_cohort(folder, names, seed=0):
+    rng = np.random.default_rng(seed)
+    bags = {name: (rng.normal(size=(6, 8)) + at % 2).astype(np.float16) for at, name in enumerate(names)}
+    for name, features in bags.items():
+        write_h5(f"{folder}/{name}.h5", features=features)
+    return bags
+
+
+@pytest.fixture
+def trained(here):
+    """A model on the slides a to h of the folder A. Its sheet also labels i to l."""
+    write_cohort("A", "abcdefgh")
+    Path("labels.csv").write_text(
+        "slide_id,label\n" + "".join(f"{name},{at % 2}\n" for at, name in enumerate("abcdefghijkl"))
+    )
+    folder = wsipipe.import_features("A").path
+    wsipipe.train(folds=2)
+    return folder
+
+
+def test_features_of_the_same_id_are_never_replaced_unasked(trained):
+    before = arrays(trained / "a.h5")["features"]
+    own = table(wsipipe.predict().path)
+    shutil.rmtree("A")
+    write_cohort("B", "ab", seed=1)
+    assert "--name" in wsipipe.import_features("B").failed["a"]
+    assert wsipipe.import_features("B", name="outside").done == ["a", "b"]
+    np.testing.assert_array_equal(arrays(trained / "a.h5")["features"], before)
+    rows = table(wsipipe.predict(features="outside").path)
+    assert (len(rows), own.items() < rows.items()) == (10, True)
+    assert len(wsipipe.train(folds=2).reused) == 8
+
+
+def test_a_file_that_changed_a_little_is_imported_again_and_the_earlier_features_are_kept(here):
+    features = np.random.default_rng(0).normal(size=(3000, 512)).astype(np.float16)
+    write_h5("in/a.h5", features=features)
+    wsipipe.import_features("in")
+    with h5py.File("in/a.h5", "r+") as file:
+        file["features"][1000, 7] = 9
+    outcome = wsipipe.import_features("in")
+    assert (outcome.done, arrays(outcome.path / "a.h5")["features"][1000, 7]) == (["a"], 9)
+    np.testing.assert_array_equal(arrays(next(outcome.path.glob(".replaced/a-*.h5")))["features"], features)
+
+
+def test_an_outside_cohort_is_predicted_and_joins_the_training_set_only_on_request(trained):
+    write_cohort("B", "ijk", seed=1)
+    assert wsipipe.import_features("B").next_command == "wsipipe predict"
+    assert [row["basis"] for row in table(wsipipe.predict().path).values()] == ["held out"] * 8 + ["new"] * 3
+    unchanged = wsipipe.train(folds=2)
+    assert (len(unchanged.reused), "--join" in "\n".join(unchanged.lines)) == (8, True)
+    Path("A").rename("moved")
+    write_cohort("moved", "l", seed=2)
+    wsipipe.import_features("moved")
+    assert len(wsipipe.train(folds=2).done) == 9
+    wsipipe.import_features("B", join=True)
+    assert len(wsipipe.train(folds=2).done) == 12
+
+
+def test_a_batch_of_one_imports_and_is_chosen_by_its_encoders_name(trained):
+    features, coords = np.arange(72, dtype=np.float16).reshape(9, 8), np.indices((3, 3)).reshape(2, -1).T * 512
+    write_h5("in/x.h5", features=features[None], coords=coords[None])
+    stored = arrays(wsipipe.import_features("in", encoder="hipt").path / "x.h5")
+    np.testing.assert_array_equal(stored["features"], features)
+    assert (stored["coords"].tolist(), stored["patch_size_level0"]) == (coords.tolist(), 512)
+    assert wsipipe.predict(features="hipt").done == ["x"]
+
+
+def test_equal_bags_are_copies_only_if_they_have_enough_patches_to_tell(trained):
+    for name in "ij":
+        write_h5(f"A/{name}.h5", features=np.ones((9, 8)))
+    for name in "kl":
+        shutil.copy("A/a.h5", f"A/{name}.h5")
+    wsipipe.import_features("A")
+    assert [line[:24] for line in wsipipe.train(folds=2).lines if "copies" in line] == ["a and k and l are copies"]

@@ -70,7 +70,11 @@ def test_an_outside_slide_never_replaces_or_passes_for_its_namesake(study, encod
     outcome = wsipipe.predict("other", weights=encoder["weights"])
     rows = table(outcome.path)
     assert (study.features / "s00.h5").read_bytes() == before
-    assert [(row["basis"], row["prediction"]) for row in rows.values()] == [("held out", "normal"), ("new", "tumor")]
+    assert [(row["basis"], row["prediction"]) for row in rows.values()] == [
+        ("held out", "normal"),
+        ("held out", "tumor"),
+    ]
+    assert [row["label"] for row in rows.values()] == ["normal", ""]
     assert len(wsipipe.train(**QUICK_TRAINING).reused) == 12
 
 
@@ -88,7 +92,9 @@ def test_a_slide_that_no_fold_held_out_is_said_to_be_trained_on(study):
     Path("split.csv").write_text(
         "\n".join([f"{header},split", *(f"{row},{'test' if i < 4 else 'train'}" for i, row in enumerate(rows))])
     )
-    assert list(table(wsipipe.train(**QUICK_TRAINING, labels="split.csv", name="split").path / "predictions.csv")) == [
+    assert list(
+        table(wsipipe.train(set=QUICK_TRAINING["set"], labels="split.csv", name="split").path / "predictions.csv")
+    ) == [
         "s00",
         "s01",
         "s02",

@@ -76,8 +76,9 @@ def test_a_sheet_beats_the_file_and_slide_mpp_only_fills_gaps(here):
     folder = wsipipe.tile("s", slide_mpp=0.4, mpp_sheet="mpp.csv").path
     sizes = [arrays(folder / f"{name}.h5")["patch_size_level0"] for name in ("right", "wrong", "none")]
     assert sizes == [256, 512, 320]
-    without_sheet = wsipipe.tile("s")
-    assert (without_sheet.path, without_sheet.done) == (folder, ["wrong"])
+    assert wsipipe.tile("s").done == []
+    Path("mpp.csv").write_text("Slide ID;MPP\nwrong.svs;\n")
+    assert wsipipe.tile("s", mpp_sheet="mpp.csv").done == ["wrong"]
 
 
 def test_regions_start_at_the_scanned_bounds_and_the_outline_can_be_fed_back(here, caplog):
@@ -94,6 +95,8 @@ def test_regions_start_at_the_scanned_bounds_and_the_outline_can_be_fed_back(her
     )
     wsipipe.tile("s", roi="roi")
     assert arrays(folder / "a.h5")["coords"].tolist() == [[512, 512]]
+    again = wsipipe.tile("s")
+    assert (again.reused, "An earlier --roi still holds (1): a" in again.lines) == (["a"], True)
     Path("roi/a.geojson").write_text('{"type": "FeatureCollection", "features": []}')
     wsipipe.tile("s", roi="roi")
     assert "a.geojson has no areas" in caplog.text

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from sklearn.metrics import roc_auc_score
 
 import wsipipe
@@ -112,3 +113,19 @@ def test_a_model_trained_on_a_gpu_scores_the_same_on_a_cpu(study, model):
     np.testing.assert_allclose(
         *([float(row["p_tumor"]) for row in rows.values()] for rows in (held_out, predicted)), atol=1e-3
     )
+
+
+def test_twin_slides_with_random_labels_score_at_chance_and_keep_their_numeric_ids(here):
+    rng, rows = np.random.default_rng(0), ["slide_id,case_id,label"]
+    Path("bags").mkdir()
+    for patient in range(60):
+        look = rng.normal(size=32)
+        for number in (2 * patient, 2 * patient + 1):
+            torch.save(torch.tensor(look + 0.1 * rng.normal(size=(6, 32))), f"bags/{number:03d}.pt")
+            rows.append(f"{number:03d},p{patient},{patient % 2}")
+    Path("labels.csv").write_text("\n".join(rows))
+    wsipipe.import_features("bags")
+    folder = train().path
+    auc = json.loads((folder / "metrics.json").read_text())["evaluation"]["by_slide"]["metrics"]["auc"]
+    assert auc["low"] < 0.5 < auc["high"] < 0.8
+    assert list(table(folder / "splits.csv")) == [f"{number:03d}" for number in range(120)]

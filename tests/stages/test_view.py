@@ -29,7 +29,19 @@ def with_an_error(study, encoder):
 
 
 def client():
-    return create_app(Browser(wsipipe.Workspace(), wsipipe.load_model()), "127.0.0.1").test_client()
+    browser = create_app(Browser(wsipipe.Workspace(), wsipipe.load_model()), "127.0.0.1", "secret").test_client()
+    browser.get("/?token=secret")
+    return browser
+
+
+def test_nothing_is_served_without_the_token(study):
+    app = create_app(Browser(wsipipe.Workspace(), wsipipe.load_model()), "127.0.0.1", "secret")
+    for path in ("/", "/slides", "/slide", "/tile/0/0/0", "/overlay/0", "/patch/0", "/static/viewer.js"):
+        for token in ("", "&token=", "&token=secre", "&token=é"):
+            refused = app.test_client().get(f"{path}?slide=s00{token}")
+            assert (refused.status_code, refused.headers.get("Set-Cookie")) == (403, None)
+        assert app.test_client().get(f"{path}?slide=s00&token=secret").status_code == 200
+    assert app.test_client().get("/slides", headers={"Authorization": "token secret"}).status_code == 200
 
 
 def test_only_the_workspaces_slides_are_served_and_only_to_this_machines_names(study):
@@ -44,7 +56,7 @@ def test_only_the_workspaces_slides_are_served_and_only_to_this_machines_names(s
         "/static/../pages.py",
     ):
         assert get(address).status_code == 404
-    assert get("/slides", headers={"Host": "elsewhere.example"}).status_code == 400
+    assert get("/slides?token=secret", headers={"Host": "elsewhere.example"}).status_code == 400
 
 
 def test_no_tile_shows_the_label_or_macro_image(study):
@@ -74,7 +86,8 @@ def test_the_page_in_a_real_browser(with_an_error):
         [sys.executable, "-m", "wsipipe", "view", "--port", "0"], stderr=subprocess.PIPE, text=True
     )
     try:
-        address = re.search(r"http://127\.0\.0\.1:\d+", server.stderr.readline())[0]
+        printed = re.search(r"(http://127\.0\.0\.1:\d+)/\?token=\w{48}", server.stderr.readline())
+        address = printed[1]
         with sync_playwright() as playwright:
             page = playwright.chromium.launch(executable_path=chromium).new_page()
             requests, problems = [], []
@@ -82,7 +95,7 @@ def test_the_page_in_a_real_browser(with_an_error):
             page.on("pageerror", lambda error: problems.append(error))
             page.on("dialog", lambda dialog: problems.append(dialog))
             page.on("response", lambda response: response.ok or problems.append(response.url))
-            page.goto(address)
+            page.goto(printed[0])
             expect(page.locator("#list button").first).to_contain_text(f"{AWKWARD}wrong")
             expect(page.locator("#summary")).to_contain_text("a new patient", timeout=60_000)
             page.fill("#filter", "s01")

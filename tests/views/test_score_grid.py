@@ -1,8 +1,12 @@
+import tracemalloc
+
 import numpy as np
+import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import rankdata
 
+from wsipipe.views.heatmap_exports import write_ome_zarr
 from wsipipe.views.score_grid import most_attended, ranks, score_grid
 
 
@@ -21,7 +25,8 @@ def test_cells_hold_the_mean_of_the_patches_over_them(seed, stride, offset):
         count[y : y + 16, x : x + 16] += 1
     grid = score_grid(coords, 16, (140, 130))
     cells = slice(grid.origin_px[1], None, grid.cell_px), slice(grid.origin_px[0], None, grid.cell_px)
-    np.testing.assert_allclose(grid.mean(values), (total / np.where(count, count, np.nan))[cells], rtol=1e-6)
+    assert grid.cells.tolist() == np.flatnonzero(count[cells]).tolist()
+    np.testing.assert_allclose(grid.mean(values), (total / count.clip(1))[cells].flat[grid.cells], rtol=1e-6)
 
 
 def test_a_huge_sparse_slide_needs_no_huge_grid():
@@ -33,3 +38,16 @@ def test_a_huge_sparse_slide_needs_no_huge_grid():
 def test_top_patches_do_not_repeat_one_another():
     coords = np.array([[0, 0], [64, 0], [256, 0], [900, 900]])
     assert most_attended(coords, 256, np.array([3, 4, 2, 1])).tolist() == [[64, 0], [256, 0], [900, 900]]
+
+
+def test_maps_of_many_classes_on_a_huge_sparse_slide_need_little_memory(tmp_path):
+    coords, measurements = np.array([[0, 0], [190_001, 90_003]]), {str(n): np.array([n, -n], float) for n in range(12)}
+    tracemalloc.start()
+    grid = score_grid(coords, 256, (200_000, 100_000))
+    write_ome_zarr(tmp_path / "a.zarr", "a", grid, 0.5, measurements)
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak_bytes < 4 * np.prod(grid.shape)  # less than one channel of the whole slide
+    for level, array in zarr.open_group(tmp_path / "a.zarr").arrays():
+        column, row = (coords[1] + 128) // (grid.cell_px << int(level))
+        assert (array[7, 0, 0], array[7, row, column], np.isnan(array[7, row // 2, 0])) == (7, -7, True)

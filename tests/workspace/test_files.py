@@ -18,7 +18,7 @@ def test_arrays_are_plain_hdf5_and_a_cut_or_stale_file_is_not_fresh(tmp_path):
         np.testing.assert_array_equal(file["coords"], coords)
         np.testing.assert_array_equal(file["features"], features)
         assert file["coords"].attrs["patch_size_level0"] == 512
-    assert read_header(path, Header, header.key) == header
+    assert read_header(path, Header, header.key).patch_count == 5
     assert read_header(path, Header, "another key") is None
     path.write_bytes(path.read_bytes()[:-1])
     assert read_header(path, Header) is None

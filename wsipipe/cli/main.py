@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import os
 import shlex
 import signal
@@ -13,20 +14,14 @@ import click
 
 import wsipipe
 from wsipipe import settings
+from wsipipe.cli import stopping
 from wsipipe.cli.display import showing_logs
-from wsipipe.cli.options import options_of
+from wsipipe.cli.options import options_of, single_option
 from wsipipe.errors import UsageError, WsipipeError
+from wsipipe.names import as_text
 
 COULD_NOT_RUN, USAGE, SOME_SLIDES_FAILED = 1, 2, 3
 _FAILURES_SHOWN = 30
-
-
-class _Stopped(KeyboardInterrupt):
-    """SIGTERM, which a scheduler sends at a job's time limit."""
-
-
-def _stop(*_: object) -> NoReturn:
-    raise _Stopped
 
 
 def _fail(message: str, status: int) -> NoReturn:
@@ -35,35 +30,36 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def _call(function: str, arguments: dict[str, Any]) -> None:
-    verbose, workspace = arguments.pop("verbose"), arguments["workspace"]
+    verbose, places = arguments.pop("verbose"), {f"--{name}": arguments[name] for name in ("workspace", "config")}
     if arguments["config"] is None and Path(settings.CONFIG_NAME).exists():
         arguments["config"] = settings.CONFIG_NAME
-    signal.signal(signal.SIGTERM, _stop)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a slide's name need not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     # By default torch's idle threads spin for milliseconds, which slows training tenfold if another job shares a core.
     os.environ.setdefault("GOMP_SPINCOUNT", "300")
     # Importing torch makes a million objects. Looking through them for cycles, then and at exit, takes half a second.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     try:
-        with showing_logs(verbose):
+        with stopping.stoppable(), showing_logs(verbose):
             outcome = getattr(wsipipe, function)(**arguments)
     except (WsipipeError, OSError) as error:
         _fail(f"Error: {error}", USAGE if isinstance(error, UsageError) else COULD_NOT_RUN)
     except KeyboardInterrupt as stop:
-        number = signal.SIGTERM if isinstance(stop, _Stopped) else signal.SIGINT
-        _fail("Stopped. Finished work is kept: run the same command to resume.", 128 + number)
+        number = signal.SIGTERM if isinstance(stop, stopping.Terminated) else signal.SIGINT
+        _fail(stopping.MESSAGE, 128 + number)
     failures = sorted(outcome.failed.items())
     for slide_id, reason in failures[:_FAILURES_SHOWN]:
         click.echo(f"Failed: {slide_id}: {reason}", err=True)
     if len(failures) > _FAILURES_SHOWN:
         click.echo(f"Failed too: {', '.join(slide_id for slide_id, _ in failures[_FAILURES_SHOWN:])}", err=True)
     for line in outcome.lines:
-        click.echo(line)
+        click.echo(as_text(line))
     if outcome.next_command:
-        place = (
-            f" --workspace {shlex.quote(workspace)}" if workspace and "--workspace" not in outcome.next_command else ""
+        flags = (
+            f" {flag} {shlex.quote(path)}" for flag, path in places.items() if path and flag not in outcome.next_command
         )
-        click.echo(f"Next: {outcome.next_command}{place}")
+        click.echo(as_text(f"Next: {outcome.next_command}{''.join(flags)}"))
     sys.exit(SOME_SLIDES_FAILED if failures else 0)
 
 
@@ -87,12 +83,12 @@ def main() -> None:
 
 def _add(name: str, text: str, *parameters: click.Parameter, function: str | None = None) -> None:
     common = [
-        click.Option(
-            ["--workspace"],
+        single_option(
+            "--workspace",
             metavar="DIR",
             help=f"Where results are kept.  [default: $WSIPIPE_WORKSPACE or {settings.DEFAULT_WORKSPACE}]",
         ),
-        click.Option(["--config"], metavar="FILE", help=f"Settings.  [default: {settings.CONFIG_NAME}, if it exists]"),
+        single_option("--config", metavar="FILE", help=f"Settings.  [default: {settings.CONFIG_NAME}, if it exists]"),
         click.Option(["-v", "--verbose"], is_flag=True, help="Also log details and tracebacks."),
     ]
 

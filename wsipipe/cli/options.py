@@ -13,7 +13,23 @@ _NUMBER_TYPES: dict[type, click.ParamType] = {inspect.IntType: click.INT, inspec
 def _pairs(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
     if not all("=" in value for value in values):
         raise click.BadParameter("write it as KEY=VALUE")
-    return {key.strip(): text.strip() for key, _, text in (value.partition("=") for value in values)} or None
+    pairs = {(key.strip(), text.strip()) for key, _, text in (value.partition("=") for value in values)}
+    if len(dict(pairs)) < len(pairs):
+        raise click.BadParameter("one key has two values")
+    return dict(sorted(pairs)) or None
+
+
+def _only(_context: click.Context, _option: click.Parameter, values: tuple[object, ...]) -> object:
+    if len(set(values)) > 1:
+        raise click.BadParameter(
+            f"it takes one value, and was given {' and '.join(map(str, values))}. Run the command once for each"
+        )
+    return values[0] if values else None
+
+
+def single_option(flag: str, **arguments: Any) -> click.Option:
+    """Click would let the last of two values win without a word."""
+    return click.Option([flag], multiple=True, callback=_only, **arguments)
 
 
 def _option(field: Any) -> click.Option:
@@ -21,15 +37,16 @@ def _option(field: Any) -> click.Option:
     kind = kind.types[0] if isinstance(kind, inspect.UnionType) else kind
     text = described["description"]
     # None stands for "not given", so that a value in the config file holds.
-    arguments: dict[str, Any] = {"default": None, "metavar": described.get("title")}
     if isinstance(kind, inspect.BoolType):
-        return click.Option([f"--{flag}/--no-{flag}"], help=text, **arguments)
+        return click.Option([f"--{flag}/--no-{flag}"], help=text, default=None)
     if isinstance(kind, inspect.DictType):
         return click.Option([f"--{flag}"], help=text, multiple=True, callback=_pairs, metavar=described["title"])
     if field.default is not None:
         text += f"  [default: {field.default}]"
     choices = click.Choice(kind.values) if isinstance(kind, inspect.LiteralType) else click.STRING
-    return click.Option([f"--{flag}"], type=_NUMBER_TYPES.get(type(kind), choices), help=text, **arguments)
+    return single_option(
+        f"--{flag}", type=_NUMBER_TYPES.get(type(kind), choices), help=text, metavar=described.get("title")
+    )
 
 
 def options_of(*kinds: type[Settings], leave_out: tuple[str, ...] = ()) -> list[click.Parameter]:

@@ -9,9 +9,14 @@ from wsipipe.cohort.sheets import Sheet
 
 # "None" and "unknown" are not here: both are real classes in pathology.
 _MISSING = {"", "na", "n/a", "#n/a", "n.a.", "nan", "null", "<na>", "-", "--", "'--", "–", "—", "?", "."}
-_MISSING |= {"[not available]", "[not applicable]", "#value!", "#ref!", "#div/0!", "#name?"}
+_MISSING |= {"#value!", "#ref!", "#div/0!", "#name?"}
+# As GDC and TCGA write them
+_MISSING |= {"[not available]", "[not applicable]", "[not evaluated]", "[not reported]", "[unknown]", "[discrepancy]"}
+_MISSING |= {"[completed]", "[pending]", "not reported", "not allowed to collect"}
 _ANSWERS = {"1": True, "true": True, "yes": True, "y": True, "0": False, "false": False, "no": False, "n": False}
-_VITAL_STATUS = {"dead": True, "deceased": True, "1:deceased": True, "alive": False, "living": False, "0:living": False}
+_STATUS_WORDS = dict.fromkeys(("dead", "deceased", "recurred/progressed", "recurred", "progressed"), True)
+_STATUS_WORDS |= dict.fromkeys(("alive", "living", "diseasefree", "censored"), False)
+_CODED_STATUS = re.compile(r"([01]):\D")  # cBioPortal's, such as 1:DECEASED and 0:DiseaseFree
 _NUMBER = r"[+-]?(([1-9]\d{{0,2}}({group}\d{{3}})+|\d+)({point}\d*)?|{point}\d+)([eE][+-]?\d+)?"
 _WITH_POINT = re.compile(_NUMBER.format(group="[,' ]", point=r"\."))
 _WITH_COMMA = re.compile(_NUMBER.format(group="[.' ]", point=","))
@@ -21,8 +26,10 @@ def is_missing(cell: str) -> bool:
     return cell.casefold() in _MISSING
 
 
-def missing_cells(column: Sequence[str]) -> list[bool]:
-    """A dash is a blank, unless the column also has a plus: then it means negative."""
+def missing_cells(column: Sequence[str], *, of_classes: bool) -> list[bool]:
+    """Among classes, a dash beside a plus means negative. Among numbers and events, "unknown" is a blank."""
+    if not of_classes:
+        return [is_missing(cell) or cell.casefold() == "unknown" for cell in column]
     signs = {"-", "–"} if "+" in column else set()
     return [is_missing(cell) and cell not in signs for cell in column]
 
@@ -71,8 +78,9 @@ def read_numbers(sheet: Sheet, name: str, rows: Sequence[int]) -> list[float]:
 
 def read_events(sheet: Sheet, name: str, rows: Sequence[int], *, marks_censoring: bool) -> list[bool]:
     """Whether each row's event was observed. Words such as "dead" mean the same in either kind of column."""
-    meanings = {word: answer != marks_censoring for word, answer in _ANSWERS.items()} | _VITAL_STATUS
+    meanings = {word: answer != marks_censoring for word, answer in _ANSWERS.items()} | _STATUS_WORDS
     column = sheet.column(name)
+    meanings |= {text_key(cell): coded[1] == "1" for cell in set(column) if (coded := _CODED_STATUS.match(cell))}
     for row in rows:
         if text_key(column[row]) not in meanings:
             one = "censored" if marks_censoring else "the event happened"

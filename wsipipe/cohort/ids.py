@@ -5,10 +5,8 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 
-_EXTENSION = re.compile(
-    r"\.(ome\.tiff?|ome\.zarr|svs|tiff?|btf|ndpi|vms|vmu|scn|mrxs|svslide|bif|czi|avs|dcm|zarr|png|jpe?g|h5|pt)$",
-    re.IGNORECASE,
-)
+from wsipipe.names import slide_id_in_cell
+
 _BARCODE = re.compile(r"TCGA-([0-9A-Z]{2})-[0-9A-Z]{4}(?![0-9A-Z])", re.IGNORECASE)
 _WORD_END = re.compile(r"(?<=[^\W_])(?=[\W_]|$)")
 
@@ -19,11 +17,6 @@ def tcga_patient(name: str) -> str | None:
 
 def tcga_site(name: str) -> str | None:
     return match[1].upper() if (match := _BARCODE.match(name)) else None
-
-
-def bare_id(cell: str) -> str:
-    """Without the folder and the extension."""
-    return _EXTENSION.sub("", re.split(r"[/\\]", cell)[-1])
 
 
 def id_key(name: str) -> str:
@@ -55,14 +48,14 @@ class SlideFinder:
     def find(self, cell: str) -> str | None:
         if cell in self._exact:
             return cell
-        if (name := bare_id(cell)) in self._exact:
+        if (name := slide_id_in_cell(cell)) in self._exact:
             return name
         matches = self._by_key.get(id_key(name)) or self._by_barcode.get(id_key(name), [])
         return matches[0] if len(matches) == 1 else None
 
     def lookalike(self, cell: str) -> str | None:
         """A slide that differs only in punctuation or leading zeros: worth a hint, too loose for a match."""
-        return next(iter(self._by_skeleton.get(_skeleton(bare_id(cell)), [])), None)
+        return next(iter(self._by_skeleton.get(_skeleton(slide_id_in_cell(cell)), [])), None)
 
 
 def patients_in_name(slide_id: str, case_keys: Collection[str]) -> list[str]:

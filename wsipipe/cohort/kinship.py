@@ -1,7 +1,17 @@
 """Recognises the slides of a training cohort's patients, so that no fold scores a patient that it learnt from."""
 
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
 from wsipipe.cohort.ids import id_key, patients_in_name, tcga_patient
 from wsipipe.results import Bag, Cohort
+
+
+class Kin(NamedTuple):
+    """The training bags of a slide's patient. With `is_guess`, only the slide's name points to them."""
+
+    bags: list[Bag]
+    is_guess: bool = False
 
 
 class Kinship:
@@ -15,19 +25,36 @@ class Kinship:
             self._by_patient.update({id_key(patient): bag for patient in patients if patient})
             self._by_content.update(dict.fromkeys(bag.fingerprints, bag))
             self._by_slide.update(dict.fromkeys(zip(bag.slide_ids, bag.fingerprints, strict=True), bag))
-        self._slide_ids = {slide_id for slide_id, _ in self._by_slide}
+        self._by_slide_id = {id_key(slide_id): bag for (slide_id, _), bag in self._by_slide.items()}
+        self._by_any_id = self._by_patient | self._by_slide_id
 
     def own_bag(self, slide_id: str, fingerprint: str) -> Bag | None:
-        """The bag that holds this very scan. A shared id alone proves nothing."""
+        """The bag that holds this very scan."""
         return self._by_slide.get((slide_id, fingerprint)) or self._by_content.get(fingerprint)
 
-    def patients_bag(self, slide_id: str, fingerprint: str, case_id: str | None = None) -> Bag | None:
-        """A bag of the same patient, known by the scan, a barcode, `case_id`, or else the training sheet."""
-        patients = [case_id, tcga_patient(slide_id)]
-        if not case_id and slide_id not in self._slide_ids:
-            if self._spare_rows is None:
-                patients += patients_in_name(slide_id, self._by_patient)
-            else:
-                patients.append(self._spare_rows.get(id_key(slide_id)))
-        bags = (self._by_patient.get(id_key(patient)) for patient in patients if patient)
-        return self.own_bag(slide_id, fingerprint) or next(filter(None, bags), None)
+    def kin(self, slide_id: str, fingerprint: str, case_id: str | None, earlier_cases: Sequence[str] = ()) -> Kin:
+        """No bags means a new patient. `earlier_cases` are those of other scans that have gone by this id.
+
+        A wrong guess costs little, since the fold that held out another patient has not seen this one either.
+        A slide that is wrongly called new is scored by folds that learnt from it.
+        """
+        own, namesake = self.own_bag(slide_id, fingerprint), self._by_slide_id.get(id_key(slide_id))
+        patients = [case_id, tcga_patient(slide_id), tcga_patient(case_id or "")]
+        if not (case_id or namesake or own):
+            patients += self._patients_by_training_sheet(slide_id)
+        if known := ([own] if own else []) + self._bags_of(patients):
+            return Kin(known)
+        if case_id:  # it clears a namesake only if that one's patient is known to be another
+            return Kin([namesake], is_guess=True) if namesake and namesake.case_is_assumed else Kin([])
+        # Exports and rescans get names such as s1_rescan, and a patient's next slide one such as p1-b.
+        by_name = [self._by_any_id[key] for key in reversed(patients_in_name(slide_id, self._by_any_id))]
+        guesses = [namesake] if namesake else self._bags_of(earlier_cases) or by_name
+        return Kin(guesses[:1], is_guess=bool(guesses))
+
+    def _patients_by_training_sheet(self, slide_id: str) -> Sequence[str | None]:
+        if self._spare_rows is None:
+            return patients_in_name(slide_id, self._by_patient)
+        return [self._spare_rows.get(id_key(slide_id))]
+
+    def _bags_of(self, patients: Iterable[str | None]) -> list[Bag]:
+        return [bag for patient in patients if patient and (bag := self._by_patient.get(id_key(patient)))]

@@ -1,18 +1,19 @@
 """Joins a label sheet and the known slides into a cohort."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from wsipipe.cohort.cells import is_missing, missing_cells, text_key
+from wsipipe.cohort.cells import is_missing, text_key
 from wsipipe.cohort.groups import link
-from wsipipe.cohort.ids import bare_id, id_key, tcga_patient, tcga_site
+from wsipipe.cohort.ids import id_key, tcga_patient, tcga_site
 from wsipipe.cohort.matching import match_rows
 from wsipipe.cohort.sheets import Sheet, read_sheet
-from wsipipe.cohort.targets import read_target, target_columns
+from wsipipe.cohort.targets import blank_rows, read_target, target_columns
 from wsipipe.errors import WsipipeError
+from wsipipe.names import name_as_text, slide_id_in_cell
 from wsipipe.results import Bag, Cohort, Exclusion, Target, counted
 
 BLANK_LABEL = "blank label"
@@ -35,10 +36,9 @@ def load_cohort(
     The cohort has no bags if the model was trained on them all.
     """
     without_features = {name: why for name, why in (without_features or {}).items() if name not in fingerprints}
-    columns = target_columns(target)
-    sheet = read_sheet(path, columns)
+    sheet = read_sheet(path, target_columns(target))
     rows_by_slide, exclusions = match_rows(sheet, {*fingerprints, *without_features})
-    blank = [any(missing) for missing in zip(*(missing_cells(sheet.column(name)) for name in columns), strict=True)]
+    blank = blank_rows(sheet, target, rows_by_slide.values())
     labelled: dict[str, list[int]] = {}
     for slide_id, rows in rows_by_slide.items():
         if all(blank[row] for row in rows):
@@ -59,21 +59,33 @@ def load_cohort(
     bags = [bag for bag in bags if bag.group not in seen]
     pooled = _pool(path, bags) if pool_patients else bags
     spare = _spare_rows(sheet, {row for rows in labelled.values() for row in rows}, {bag.case_id for bag in bags})
-    return Cohort(path.name, target, tuple(pooled), tuple(exclusions), tuple(notes), pool_patients, spare)
+    return Cohort(name_as_text(path.name), target, tuple(pooled), tuple(exclusions), tuple(notes), pool_patients, spare)
+
+
+def read_case_ids(path: Path, target: Target, slide_ids: Collection[str]) -> dict[str, str]:
+    """The patient of each slide for which the sheet gives one, with a label or without."""
+    sheet = read_sheet(path, target_columns(target))
+    cases = _one_spelling(sheet.column("case_id"))
+    return {
+        name: case for name, rows in match_rows(sheet, slide_ids)[0].items() for row in rows if (case := cases[row])
+    }
 
 
 def _spare_rows(sheet: Sheet, used: set[int], cases: set[str]) -> dict[str, str] | None:
     if not sheet.has("slide_id"):
         return None
     rows = enumerate(zip(sheet.column("slide_id"), _one_spelling(sheet.column("case_id")), strict=True))
-    return {id_key(bare_id(cell)): case for row, (cell, case) in rows if case and case in cases and row not in used}
+    return {
+        id_key(slide_id_in_cell(cell)): case for row, (cell, case) in rows if case and case in cases and row not in used
+    }
 
 
 def _nothing_left(path: Path, exclusions: list[Exclusion]) -> WsipipeError:
     example = {exclusion.reason: exclusion.name for exclusion in reversed(exclusions)}
     counts = Counter(exclusion.reason for exclusion in exclusions)
     found = "; ".join(f"{reason}: {count}, such as {example[reason]!r}" for reason, count in counts.items())
-    fixes = {BLANK_LABEL: "Fill in the labels, or check --target.", NO_FEATURES: "Run `wsipipe extract` first."}
+    why = next((exclusion.detail for exclusion in exclusions if exclusion.reason == NO_FEATURES), "")
+    fixes = {BLANK_LABEL: "Fill in the labels, or check --target.", NO_FEATURES: f"That slide: {why}"}
     fix = next((fixes[reason] for reason in fixes if reason in counts), "Use the slides' file names as ids.")
     return WsipipeError(f"{path}: no slide has both a label and features ({found}). {fix}")
 
@@ -128,6 +140,10 @@ def _identities(bag: Bag) -> list[tuple[str, str]]:
 
 def _notes(sheet: Sheet, bags: list[Bag]) -> list[str]:
     notes = []
+    if not sheet.encoding.lower().startswith(("utf", "ascii")):
+        notes.append(
+            f"The sheet's encoding was guessed to be {sheet.encoding}. If a name looks wrong, save it as CSV UTF-8."
+        )
     if unknown := sum(bag.case_is_assumed for bag in bags):
         cause = f"{counted(unknown, 'slide')} without a case_id" if sheet.has("case_id") else "no case_id column"
         notes.append(

@@ -42,7 +42,7 @@ def _by_patient(sheet: Sheet, slide_ids: Collection[str]) -> tuple[dict[str, lis
     rows_by_case = defaultdict(list)
     for row, case_id in enumerate(cases):
         rows_by_case[id_key(case_id)].append(row)
-    rows_by_slide = {}
+    samples, rows_by_slide = [id_key(cell) for cell in sheet.column("sample_id")], {}
     for slide_id in slide_ids:
         matches = [rows_by_case[key] for key in patients_in_name(slide_id, rows_by_case)]
         if len(matches) > 1:
@@ -52,5 +52,7 @@ def _by_patient(sheet: Sheet, slide_ids: Collection[str]) -> tuple[dict[str, lis
                 "Add a slide_id column.",
             )
         if matches:
-            rows_by_slide[slide_id] = matches[0]
+            # cBioPortal and GDC have a row for each sample, such as a patient's primary tumour and its metastasis.
+            of_sample = [row for row in matches[0] if samples[row] and id_key(slide_id).startswith(samples[row])]
+            rows_by_slide[slide_id] = of_sample or matches[0]
     return rows_by_slide, {}

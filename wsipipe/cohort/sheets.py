@@ -2,18 +2,17 @@
 
 import csv
 import io
-import math
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 
-import charset_normalizer
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
 from wsipipe.errors import WsipipeError
+from wsipipe.reading import decode_text
 
 MAX_FILE_MB = 64
 MAX_ROWS = 200_000
@@ -21,14 +20,23 @@ MAX_ROWS_ABOVE_HEADER = 50
 
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _PADDING_ROWS = 2  # empty rows added to each table: only an unclosed quote can swallow them
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "cp1251"]
 _SEPARATORS = ",;\t|"
-# In order of preference, as `_column_key` spells them.
-_OTHER_NAMES = {
-    "slide_id": ("slide", "slidename", "filename", "file", "imageid", "image", "wsi"),
-    "case_id": ("patientid", "patient", "case", "subjectid", "subject", "participantid", "pid", "casesubmitterid"),
-    "site": ("siteid", "center", "centre", "hospital", "institution"),
+# In order of preference, as `_column_key` spells them. GDC's own `slide_id` and `case_id` hold UUIDs, and its
+# "submitter ids" the barcodes.
+_HEADINGS = {
+    "slide_id": (
+        *("slidesubmitterid", "slidessubmitterid"),
+        *("slideid", "slide", "slidename", "filename", "file", "imageid", "image", "wsi"),
+    ),
+    "case_id": (
+        *("casesubmitterid", "casessubmitterid", "bcrpatientbarcode"),
+        *("caseid", "patientid", "patient", "case", "subjectid", "subject", "participantid", "pid"),
+        *("patientidentifier", "submitterid"),
+    ),
+    "sample_id": ("samplesubmitterid", "samplessubmitterid", "sampleid", "sampleidentifier"),
+    "site": ("site", "siteid", "center", "centre", "hospital", "institution"),
 }
+_GDC_COLUMN = re.compile(r"(cases|demographic|diagnoses|treatments|follow_ups|exposures|project|samples|slides)\.")
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff\x00\x1a]")
 
 
@@ -38,6 +46,7 @@ class Sheet:
     header: list[str]
     rows: list[list[str]]
     row_numbers: list[int]  # as a spreadsheet shows them
+    encoding: str = "utf-8"
 
     def has(self, name: str) -> bool:
         return bool(_positions(self.header, name))
@@ -58,7 +67,7 @@ def read_sheet(path: Path, columns: Sequence[str], ids: Sequence[str] = ("slide_
     content = _read_bytes(path)
     is_workbook = content.startswith(_WORKBOOK_SIGNATURES)
     try:
-        tables = _worksheets(content) if is_workbook else _text_tables(path, content)
+        tables, encoding = (_worksheets(content), "utf-8") if is_workbook else _text_tables(path, content)
         tops = [[_clean(row) for row in islice(table, MAX_ROWS_ABOVE_HEADER + 1)] for table in tables]
         found = [
             (top, table, at)
@@ -70,9 +79,8 @@ def read_sheet(path: Path, columns: Sequence[str], ids: Sequence[str] = ("slide_
         if is_workbook and len(found) > 1:
             raise WsipipeError(f"{path}: {len(found)} worksheets have these columns. Keep one, or save it as CSV.")
         top, table, at = found[0]
-        return _sheet(
-            path, top[at], [*top[at + 1 :], *map(_clean, islice(table, MAX_ROWS + _PADDING_ROWS + 1))], at + 2
-        )
+        body = [*top[at + 1 :], *map(_clean, islice(table, MAX_ROWS + _PADDING_ROWS + 1))]
+        return replace(_sheet(path, top[at], body, at + 2), encoding=encoding)
     except CalamineError as error:
         raise WsipipeError(f"{path}: cannot open the workbook ({error}). Save it again as xlsx or CSV.") from error
     except csv.Error as error:
@@ -106,20 +114,17 @@ def _unmerged(worksheet: CalamineSheet) -> Sequence[Sequence[object]]:
     return rows
 
 
-def _text_tables(path: Path, content: bytes) -> list[Iterator[Sequence[object]]]:
-    """The text cut at each possible separator. The header decides which is right."""
-    readings = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf)
-    reading = min(readings, key=_unusualness, default=None)
-    if reading is None or "\0\0\0\0" in str(reading)[:100]:
-        raise WsipipeError(f"{path}: neither text nor an Excel workbook. Save the sheet as CSV UTF-8 or xlsx.")
-    text = str(reading) + "\n" * _PADDING_ROWS
-    return [csv.reader(io.StringIO(text, newline=None), delimiter=mark, skipinitialspace=True) for mark in _SEPARATORS]
-
-
-def _unusualness(reading: charset_normalizer.CharsetMatch) -> tuple[bool, bool]:
-    """A sheet has too few accents for the library's language statistics, so the usual encodings go first."""
-    encodings = reading.could_be_from_charset
-    return "utf_8" not in encodings, "cp1252" not in encodings or reading.chaos > 0.2
+def _text_tables(path: Path, content: bytes) -> tuple[list[Iterator[Sequence[object]]], str]:
+    """The text cut at each possible separator, of which the header decides, and its encoding."""
+    try:
+        text, encoding = decode_text(content)
+    except UnicodeError as error:
+        raise WsipipeError(f"{path}: neither text nor an Excel workbook. Save it as CSV UTF-8 or xlsx.") from error
+    text += "\n" * _PADDING_ROWS
+    tables = [
+        csv.reader(io.StringIO(text, newline=None), delimiter=mark, skipinitialspace=True) for mark in _SEPARATORS
+    ]
+    return list(tables), encoding
 
 
 def _clean(row: Iterable[object]) -> list[str]:
@@ -133,9 +138,11 @@ def _column_key(name: str) -> str:
 
 
 def _positions(header: list[str], name: str) -> list[int]:
-    keys = [_column_key(cell) for cell in header]
-    wanted = next((key for key in (_column_key(name), *_OTHER_NAMES.get(name, ())) if key in keys), None)
-    return [at for at, key in enumerate(keys) if key == wanted]
+    keys, wanted = [_column_key(cell) for cell in header], _HEADINGS.get(name, (_column_key(name),))
+    if name not in _HEADINGS and wanted[0] not in keys:  # GDC puts a table's name first: demographic.vital_status
+        keys = [_column_key(cell.partition(".")[2]) if _GDC_COLUMN.match(cell) else "" for cell in header]
+    found = next((key for key in wanted if key in keys), None)
+    return [at for at, key in enumerate(keys) if key == found]
 
 
 def _header_index(top: list[list[str]], columns: Sequence[str], ids: Sequence[str]) -> int | None:

@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from wsipipe.cohort.cells import is_missing, read_numbers
-from wsipipe.cohort.ids import bare_id
 from wsipipe.cohort.sheets import read_sheet
+from wsipipe.names import slide_id_in_cell
 
 
 def read_slide_mpp(path: Path) -> dict[str, float]:
     """Microns per pixel by slide id. A row with a blank value overrides nothing."""
     sheet = read_sheet(path, ["mpp"], ids=["slide_id"])
-    slide_ids = [bare_id(cell) for cell in sheet.column("slide_id")]
+    slide_ids = [slide_id_in_cell(cell) for cell in sheet.column("slide_id")]
     rows = [row for row, cell in enumerate(sheet.column("mpp")) if not is_missing(cell)]
     mpp_by_slide: dict[str, float] = {}
     for row, mpp in zip(rows, read_numbers(sheet, "mpp", rows), strict=True):

@@ -46,13 +46,15 @@ def plan_folds(
     patients = np.array([bag.group for bag in cohort.bags])
     rngs = [np.random.default_rng([abs(seed), repeat]) for repeat in range(repeats)]
     if any(bag.split for bag in cohort.bags):
-        return _given_split(cohort, strata, patients, rngs)
+        if group_by == "site":
+            _require_whole_sites(cohort)
+        return _given_split(cohort, strata, [_sites(cohort)] * (group_by == "site") + [patients], rngs)
     if folds < 2:
         raise UsageError(f"--folds is {folds}. Cross-validation needs 2 or more; for one split, add a split column.")
     if problem := _shortage(strata, patients, folds, "patient"):
         raise WsipipeError(f"{cohort.sheet}: {problem}")
 
-    sites = np.array(link([[bag.group, bag.site] if bag.site else [bag.group] for bag in cohort.bags]))
+    sites = _sites(cohort)
     obstacle = _site_obstacle(cohort, strata, sites, folds)
     if group_by == "site" and obstacle:
         raise WsipipeError(f"{cohort.sheet}: cannot group by site, because {obstacle}. Use --group-by patient.")
@@ -69,6 +71,11 @@ def plan_folds(
     if group_by == "auto" and obstacle and any(bag.site for bag in cohort.bags):
         description += f" (not by site, because {obstacle})"
     return Plan(tuple(planned), "site" if by_site else "patient", description)
+
+
+def _sites(cohort: Cohort) -> np.ndarray:
+    """A number for each bag. Sites that share a patient count as one."""
+    return np.array(link([[bag.group, bag.site] if bag.site else [bag.group] for bag in cohort.bags]))
 
 
 def _stratify(cohort: Cohort) -> _Strata:
@@ -147,7 +154,15 @@ def _hold_out_validation(
     return None
 
 
-def _given_split(cohort: Cohort, strata: _Strata, patients: np.ndarray, rngs: list[np.random.Generator]) -> Plan:
+def _require_whole_sites(cohort: Cohort) -> None:
+    is_tested: dict[str | None, bool] = {}
+    for bag, side in zip(cohort.bags, _read_sides(cohort), strict=True):
+        if not bag.site or is_tested.setdefault(bag.site, side == "test") != (side == "test"):
+            problem = f"puts site {bag.site} on both sides" if bag.site else f"has no site for {bag.name}"
+            raise WsipipeError(f"{cohort.sheet}: the split column {problem}. Change it, or leave out --group-by site.")
+
+
+def _given_split(cohort: Cohort, strata: _Strata, groupings: list[np.ndarray], rngs: list[np.random.Generator]) -> Plan:
     sides = _read_sides(cohort)
     train, val, test = (np.flatnonzero(sides == side) for side in ("train", "val", "test"))
     if not len(test):
@@ -157,7 +172,7 @@ def _given_split(cohort: Cohort, strata: _Strata, patients: np.ndarray, rngs: li
             raise WsipipeError(f"{cohort.sheet}: the {side} rows have no patient {kind}. Change the split column.")
     planned = []
     for repeat, rng in enumerate(rngs):
-        inner = (train, val) if len(val) else _hold_out_validation(train, strata, [patients], rng)
+        inner = (train, val) if len(val) else _hold_out_validation(train, strata, groupings, rng)
         if inner is None:
             raise WsipipeError(
                 f"{cohort.sheet}: the train rows have too few patients to set some aside for validation. "

@@ -2,22 +2,22 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from wsipipe.cohort.cells import is_number, read_events, read_numbers, text_key
+from wsipipe.cohort.cells import is_number, missing_cells, read_events, read_numbers, text_key
 from wsipipe.cohort.sheets import Sheet
+from wsipipe.diagnoses import positivity
 from wsipipe.errors import UsageError, WsipipeError
 from wsipipe.results import Target
 
 MAX_CLASSES = 200
 MAX_NUMERIC_CLASSES = 12
 
-_NEGATIVE = re.compile(
-    r"(normal|benign|healthy|control|negative|neg|no|none|not|false|absent|wt|wild|wildtype|low|mss|n|-)\b|non|.*-$"
-)
-_POSITIVE = re.compile(r"(tumou?r|cancer|malignant|positive|pos|yes|true|present|mut\w*|high|msi\w*)\b|.*\+$")
+# Times that are blank this much more often on one side of the status are not missing by accident.
+_MAX_GAP_IN_BLANK_SHARE = 0.2
+_FEW_BLANK_TIMES = 2
 
 
 def target_columns(target: Target) -> list[str]:
@@ -28,7 +28,42 @@ def target_columns(target: Target) -> list[str]:
         raise UsageError("--event and --censored are for survival. Name the time column with --time.")
     if target.task != "classification" and target.positive:
         raise UsageError(f"--positive names a class, and {target.task} has none. Leave it out.")
-    return [target.column, *status]
+    return [*(target.column.split("|") if status else [target.column]), *status]
+
+
+def _time_cells(sheet: Sheet, target: Target) -> list[tuple[str, bool]]:
+    """For each row, the first of the time columns that is filled in, and whether none is."""
+    names = target_columns(target)[:-1]
+    blanks = zip(*(missing_cells(sheet.column(name), of_classes=False) for name in names), strict=True)
+    return [(names[0], True) if all(blank) else (names[blank.index(False)], False) for blank in blanks]
+
+
+def blank_rows(sheet: Sheet, target: Target, rows_of_slides: Iterable[Sequence[int]]) -> list[bool]:
+    """Whether each row lacks some part of the target."""
+    if target.task != "survival":
+        return missing_cells(sheet.column(target.column), of_classes=target.task == "classification")
+    no_time = [is_blank for _, is_blank in _time_cells(sheet, target)]
+    no_status = missing_cells(sheet.column(target_columns(target)[-1]), of_classes=False)
+    with_status = ([row for row in rows if not no_status[row]] for rows in rows_of_slides)
+    _require_times(sheet, target, sorted({min(rows, key=no_time.__getitem__) for rows in with_status if rows}), no_time)
+    return [time or status for time, status in zip(no_time, no_status, strict=True)]
+
+
+def _require_times(sheet: Sheet, target: Target, rows: list[int], no_time: list[bool]) -> None:
+    """Leaving out only the living, or only the dead, would bias every figure."""
+    events = read_events(sheet, target_columns(target)[-1], rows, marks_censoring=bool(target.censored))
+    sides = [[row for row, event in zip(rows, events, strict=True) if event == side] for side in (False, True)]
+    blank = [[row for row in side if no_time[row]] for side in sides]
+    shares = [len(blank[side]) / max(1, len(sides[side])) for side in (0, 1)]
+    worse = int(shares[1] > shares[0])
+    is_lopsided = shares[worse] - shares[1 - worse] > _MAX_GAP_IN_BLANK_SHARE
+    if is_lopsided and (len(blank[worse]) > _FEW_BLANK_TIMES or shares[worse] == 1):
+        raise sheet.error(
+            blank[worse][0],
+            f"{target.column} is blank for {len(blank[worse])} of the {len(sides[worse])} "
+            f"{'with' if worse else 'without'} an event, and leaving them out would bias the result. Give everyone a "
+            "time, or name two columns, as in --time 'days_to_death|days_to_last_follow_up'.",
+        )
 
 
 def read_target(sheet: Sheet, target: Target, rows: Sequence[int]) -> tuple[Target, list[tuple[float, bool]]]:
@@ -45,14 +80,18 @@ def read_target(sheet: Sheet, target: Target, rows: Sequence[int]) -> tuple[Targ
                     "Use one of those, or leave the label blank.",
                 )
         return target, [(index[text_key(column[row])], False) for row in rows]
-    values = read_numbers(sheet, target.column, rows)
     if target.task == "regression":
-        return target, [(value, False) for value in values]
-    for row, time in zip(rows, values, strict=True):
+        return target, [(value, False) for value in read_numbers(sheet, target.column, rows)]
+    *time_columns, status_column = target_columns(target)
+    cells, times = _time_cells(sheet, target), dict[int, float]()
+    for name in time_columns:
+        own = [row for row in rows if cells[row][0] == name]
+        times |= dict(zip(own, read_numbers(sheet, name, own), strict=True))
+    for row, time in times.items():
         if time < 0:
-            raise sheet.error(row, f"{target.column} is {time:g}. A time cannot be negative: correct or clear it.")
-    events = read_events(sheet, target_columns(target)[1], rows, marks_censoring=bool(target.censored))
-    return target, list(zip(values, events, strict=True))
+            raise sheet.error(row, f"{cells[row][0]} is {time:g}. A time cannot be negative: correct or clear it.")
+    events = read_events(sheet, status_column, rows, marks_censoring=bool(target.censored))
+    return target, [(times[row], event) for row, event in zip(rows, events, strict=True)]
 
 
 def _find_classes(sheet: Sheet, target: Target, labels: list[str]) -> tuple[str, ...]:
@@ -66,7 +105,7 @@ def _find_classes(sheet: Sheet, target: Target, labels: list[str]) -> tuple[str,
         raise WsipipeError(f"{where} has {len(names)} classes, and the limit is {MAX_CLASSES}. Check --target.")
     keys = sorted(names, key=_natural_order)
     if len(keys) == 2:
-        keys.sort(key=_positivity)
+        keys.sort(key=positivity)
     if target.positive is not None:
         if len(keys) != 2 or text_key(target.positive) not in names:
             raise UsageError(
@@ -79,10 +118,3 @@ def _find_classes(sheet: Sheet, target: Target, labels: list[str]) -> tuple[str,
 
 def _natural_order(key: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), key)
-
-
-def _positivity(key: str) -> int:
-    words = key.replace("_", " ")
-    if _NEGATIVE.match(words) or re.search(r"\b(negative|neg|wt|low|free)$", words):
-        return -1
-    return 1 if _POSITIVE.match(words) else 0

@@ -10,6 +10,7 @@ import safetensors.torch
 import timm
 import torch
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, HfHubHTTPError, LocalEntryNotFoundError
+from xxhash import xxh3_128
 
 from wsipipe.errors import WsipipeError
 from wsipipe.recipes import EncoderRecipe
@@ -72,10 +73,11 @@ def read_weights(path: Path) -> State:
 
 
 def weights_digest(state: State) -> str:
-    """Equal for the same weights in any file format."""
-    digest = hashlib.sha256()
+    """Equal for the same weights in any file format. Its first half is of a sample, and its second of every value."""
+    sampled, whole = hashlib.sha256(), xxh3_128()
     for name, tensor in sorted(state.items()):
         if tensor.is_floating_point():
-            sample = tensor.flatten()[:: max(1, tensor.numel() // _DIGESTED_VALUES)]
-            digest.update(name.encode() + sample.float().numpy().tobytes())
-    return digest.hexdigest()[:32]
+            values = tensor.detach().float().contiguous().flatten().numpy()
+            sampled.update(name.encode() + values[:: max(1, len(values) // _DIGESTED_VALUES)].tobytes())
+            whole.update(values.data)
+    return sampled.hexdigest()[:32] + whole.hexdigest()

@@ -1,7 +1,5 @@
 """A cohort's bags, held in memory as far as a budget allows."""
 
-import ctypes
-import sys
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -9,16 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from wsipipe.mil.config import Hyperparameters
 from wsipipe.mil.layers import mean_tile
+from wsipipe.mil.memory import release_freed_memory, working_bytes
 
-SAMPLE_TILES = 16_384  # a fit estimates the mean and covariance of the features from this many tiles
-STEP_TILES = 4096  # a step holds this many tiles with their padding, or one bag if that is larger
-
-# A step holds float32 copies of its features, and activations with their gradients.
-_STEP_BYTES_PER_FEATURE = 12
-_STEP_BYTES_PER_TILE = 16_384
-_FIXED_BYTES = 96 * 2**20
-_NOTES_BYTES_PER_TILE = 20  # the attention prior and the teacher's attention, kept for every tile of the cohort
 _GPU_SHARE = 0.6
 
 
@@ -54,20 +46,6 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
-def _release_freed_memory() -> None:
-    """glibc keeps the holes that passing bags leave between small results, until they add up to the whole cohort."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
-
-
-def _working_bytes(sizes: Sequence[int], width: int) -> int:
-    """What a fit needs beside the kept bags. The allocator may not reuse one stage's memory for the next."""
-    step = max(STEP_TILES, *sizes) * (width * _STEP_BYTES_PER_FEATURE + _STEP_BYTES_PER_TILE)
-    closed_form = (SAMPLE_TILES + 4 * width) * width * torch.float32.itemsize
-    means = len(sizes) * width * torch.float32.itemsize
-    return _FIXED_BYTES + step + closed_form + means + sum(sizes) * _NOTES_BYTES_PER_TILE
-
-
 class BagStore:
     """Keeps bags as they are first read: on the GPU, then in host memory, until each is full.
 
@@ -75,12 +53,18 @@ class BagStore:
     The budget is for host memory. It covers the kept bags and the work of a fit, but not Python and its libraries.
     """
 
-    def __init__(self, reader: BagReader, memory_budget_bytes: int, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self,
+        reader: BagReader,
+        memory_budget_bytes: int,
+        device: torch.device | str = "cpu",
+        hp: Hyperparameters | None = None,
+    ) -> None:
         self.sizes, self.width, self.device = list(reader.sizes), reader.width, torch.device(device)
         self._reader = reader
         self._kept: dict[int, Tensor] = {}
         self._means: dict[int, Tensor] = {}
-        working = _working_bytes(self.sizes, self.width)
+        working = working_bytes(self.sizes, self.width, hp or Hyperparameters())
         self._room = {torch.device("cpu"): memory_budget_bytes - working}
         if self.device.type == "cuda":
             free, _ = torch.cuda.mem_get_info(self.device)
@@ -114,5 +98,5 @@ class BagStore:
                 self._room[place] -= bag.nbytes
                 self._kept[index] = bag.to(place)
                 return self._kept[index]
-        _release_freed_memory()
+        release_freed_memory()
         return bag

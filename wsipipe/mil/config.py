@@ -15,6 +15,9 @@ Recipe = Literal["default", "paper"]
 MODELS: tuple[str, ...] = get_args(Model)
 RECIPES: tuple[str, ...] = get_args(Recipe)
 
+# Raised whenever the same settings would give another model, so that models are trained again
+TRAINING_VERSION = 2
+
 Count = Annotated[int, Meta(ge=0)]
 PositiveCount = Annotated[int, Meta(ge=1)]
 Weight = Annotated[float, Meta(ge=0)]
@@ -177,6 +180,35 @@ def _parse(key: str, value: object) -> Any:
 def _as_number(value: object) -> object:
     """msgspec reads only JSON's numbers, and people also type `.5`."""
     return f"0{value}" if isinstance(value, str) and value.startswith(".") else value
+
+
+def unused(hp: Hyperparameters, task: str) -> set[str]:
+    """The hyperparameters that do nothing in this model and task."""
+    is_mhim, stops_early = hp.model == "mhim", hp.patience > 0 and hp.select_by in ("loss", "score")
+    is_used = {
+        ("attention", "attention_activation", "attention_bias", "attention_dropout"): hp.aggregator
+        in ("abmil", "clam"),
+        ("attention_width",): hp.aggregator in ("abmil", "clam", "dsmil"),
+        ("level",): hp.aggregator in ("mean", "max"),
+        ("heads", "landmarks"): hp.aggregator == "transmil",
+        ("branches", "cluster_tiles", "cluster_weight", "subtyping"): hp.aggregator == "clam",
+        (
+            "scorer_rounds",
+            "scorer_wide_share",
+            "scorer_narrow_share",
+            "scorer_shrinkage",
+            "scorer_sharpness",
+        ): hp.scorer,
+        ("label_smoothing", "balance_classes"): task == "classification",
+        ("time_bins",): task == "survival",
+        ("patience",): hp.select_by in ("loss", "score"),
+        ("min_epochs",): stops_early,
+        ("student", "masks", "mask_high", "mask_high_share", "mask_high_decay", "consistency_weight"): is_mhim,
+        ("teacher_temperature", "ema_momentum", "ema_schedule", "teacher_every"): is_mhim,
+        ("mask_low",): is_mhim and hp.masks in ("l-ham", "lr-ham"),
+        ("mask_random",): is_mhim and hp.masks in ("r-ham", "lr-ham"),
+    }
+    return {name for names, used in is_used.items() if not used for name in names}
 
 
 _AGGREGATOR_NAMES = {

@@ -8,9 +8,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from wsipipe.mil.bags import SAMPLE_TILES, STEP_TILES, BagStore, to_device
+from wsipipe.mil.bags import BagStore, to_device
 from wsipipe.mil.batch import Bag
 from wsipipe.mil.config import Hyperparameters
+from wsipipe.mil.memory import SAMPLE_TILES, STEP_TILES
 from wsipipe.mil.sampling import draw
 from wsipipe.mil.tasks import Task
 from wsipipe.results import EpochRecord

@@ -5,11 +5,11 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from wsipipe.mil.bags import STEP_TILES
 from wsipipe.mil.batch import Bag, collate
 from wsipipe.mil.fold import Fold
 from wsipipe.mil.loop import Trainer, cosine
 from wsipipe.mil.masking import surviving_rows
+from wsipipe.mil.memory import STEP_TILES
 from wsipipe.mil.network import Network
 
 _TEACHER_TIME_CONSTANTS = 5  # what a momentum of 0.9999 comes to in the paper's 200 epochs of 266 bags

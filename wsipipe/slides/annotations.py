@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, ParseError
 
-import charset_normalizer
 import numpy as np
 import shapely
 from defusedxml.ElementTree import fromstring
 from shapely import affinity
 
 from wsipipe.errors import SlideError
+from wsipipe.reading import Watchdog, decode_text, regular_file_status
 
 MAX_FILE_MB = 100
 MAX_POINTS = 2_000_000
@@ -39,14 +39,13 @@ def read_annotations(path: Path | str, bounds_origin_px: tuple[int, int]) -> lis
     """Return the file's areas with their holes cut out. Points and lines are left out."""
     path = Path(path)
     try:
-        if path.stat().st_size > MAX_FILE_MB * 1e6:
+        if Watchdog(path).read(lambda: regular_file_status(path)).st_size > MAX_FILE_MB * 1e6:
             raise ValueError(f"it is larger than {MAX_FILE_MB} MB")
-        text = str(charset_normalizer.from_bytes(path.read_bytes()).best() or "").strip()
+        text = decode_text(Watchdog(path).read(path.read_bytes))[0].strip()
         return [found for found in _parse(text, bounds_origin_px) if not found.geometry.is_empty]
-    except OSError as error:
-        raise SlideError(f"{path}: {error.strerror}. Check the file's path and permissions.") from error
     except (ValueError, ParseError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         cause = f"the field {error} is missing" if isinstance(error, KeyError) else error
+        cause = "it is not text" if isinstance(error, UnicodeError) else cause
         raise SlideError(
             f"{path}: cannot read the annotations: {cause}. "
             "Export the annotations alone again, as QuPath GeoJSON, ASAP XML or ImageScope XML."
@@ -67,7 +66,7 @@ def _parse(text: str, bounds_origin_px: tuple[int, int]) -> list[Annotation]:
             for label, geometry in _qupath(json.loads(text), shapes)
         ]
     if not text.startswith("<"):
-        raise ValueError("it is neither JSON nor XML" if text else "it is empty or not text")
+        raise ValueError("it is neither JSON nor XML" if text else "it is empty")
     root = fromstring(text)
     if root.tag == "ASAP_Annotations":
         return _asap(root, shapes)

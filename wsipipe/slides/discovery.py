@@ -1,36 +1,20 @@
 """Finds slides in files and folders, and names them."""
 
 import os
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from wsipipe.errors import WsipipeError
+from wsipipe.names import KNOWN_SUFFIXES, PICTURE_SUFFIXES, SLIDE_SUFFIXES, slide_id_of
+from wsipipe.reading import Watchdog, regular_file_status
 from wsipipe.settings import WORKSPACE_MARKER
 
-_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
-SLIDE_SUFFIXES = (
-    *(".ome.tiff", ".ome.tif", ".ome.btf", ".ome.zarr", ".zarr", ".tiff", ".tif", ".btf", ".qptiff"),
-    *(".svs", ".ndpi", ".vms", ".vmu", ".scn", ".mrxs", ".bif", ".svslide", ".czi", ".avs", ".dcm"),
-    *_PICTURE_SUFFIXES,
-)
-UNSUPPORTED_FORMATS = {
-    ".vsi": "Olympus VSI",
-    ".isyntax": "Philips iSyntax",
-    ".i2syntax": "Philips iSyntax",
-    ".kfb": "KFBIO",
-    ".sdpc": "Sqray SDPC",
-    ".nd2": "Nikon ND2",
-    ".lif": "Leica LIF",
-    ".oir": "Olympus OIR",
-    ".jp2": "bare JPEG 2000",
-}
 PARTIAL_SUFFIXES = (".partial", ".part", ".crdownload", ".download", ".filepart")
+UNLISTED = "a folder that cannot be read"
 _WORKSPACE_PICTURE_FOLDERS = ("tiles", "patches", "heatmaps")
-_KNOWN_SUFFIXES = (*SLIDE_SUFFIXES, *UNSUPPORTED_FORMATS)
 
 
 class FoundSlide(NamedTuple):
@@ -38,32 +22,27 @@ class FoundSlide(NamedTuple):
     path: Path
 
 
-def slide_id_of(file_name: str) -> str:
-    """The file name less one known extension."""
-    suffix = next((suffix for suffix in _KNOWN_SUFFIXES if file_name.lower().endswith(suffix)), "")
-    # macOS decomposes accents in file names, and sheets do not.
-    stem = os.fsencode(file_name[: len(file_name) - len(suffix)]).decode(errors="backslashreplace")
-    return unicodedata.normalize("NFC", stem).strip() or file_name
-
-
 def _dicom_series(folder: Path) -> dict[str, list[Path]]:
     return _read_series(folder, folder.stat().st_mtime_ns)
 
 
-@lru_cache(maxsize=16)  # or each slide of a flat archive would read every header again
-def _read_series(folder: Path, _modified_ns: int) -> dict[str, list[Path]]:
+def _series_uid(path: Path) -> str:
     import pydicom  # slow to import
 
+    regular_file_status(path)
+    return str(pydicom.dcmread(path, stop_before_pixels=True, specific_tags=["SeriesInstanceUID"]).SeriesInstanceUID)
+
+
+@lru_cache(maxsize=16)  # or each slide of a flat archive would read every header again
+def _read_series(folder: Path, _modified_ns: int) -> dict[str, list[Path]]:
     series = defaultdict(list)
     for path in sorted(folder.iterdir()):
         if path.suffix.lower() == ".dcm" and not path.name.startswith("."):
             try:
-                uid = pydicom.dcmread(
-                    path, stop_before_pixels=True, specific_tags=["SeriesInstanceUID"]
-                ).SeriesInstanceUID
+                uid = Watchdog(path).read(partial(_series_uid, path))
             except Exception:  # listed alone, so that opening it says what is wrong
                 uid = path.name
-            series[str(uid)].append(path)
+            series[uid].append(path)
     return series
 
 
@@ -81,8 +60,8 @@ def member_files(path: Path) -> list[Path]:
     suffix = path.suffix.lower()
     if suffix == ".dcm" and path.exists():
         return next(paths for paths in _dicom_series(path.parent).values() if path in paths)
-    if suffix in (".mrxs", ".zarr"):
-        folder, own = (path, []) if suffix == ".zarr" else (path.with_suffix(""), [path])
+    if suffix == ".mrxs" or path.is_dir():
+        folder, own = (path, []) if suffix != ".mrxs" else (path.with_suffix(""), [path])
         return own + sorted(Path(root, name) for root, _, names in os.walk(folder) for name in names) or [path]
     return [path]
 
@@ -94,13 +73,13 @@ def _walk(folder: Path, seen: set[Path], skipped: list[str]) -> Iterator[FoundSl
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
-        skipped.append(f"{folder} ({error.strerror})")
+        skipped.append(f"{folder} ({UNLISTED}: {error.strerror})")
         return
     names = {entry.name.lower() for entry in entries}
     if WORKSPACE_MARKER in names:
         entries = [entry for entry in entries if entry.name not in _WORKSPACE_PICTURE_FOLDERS]
     scans = {
-        slide_id_of(name) for name in names if name.endswith(_KNOWN_SUFFIXES) and not name.endswith(_PICTURE_SUFFIXES)
+        slide_id_of(name) for name in names if name.endswith(KNOWN_SUFFIXES) and not name.endswith(PICTURE_SUFFIXES)
     }
     if any(name.endswith(".dcm") for name in names):
         yield from _dicom_slides(folder)
@@ -111,10 +90,10 @@ def _walk(folder: Path, seen: set[Path], skipped: list[str]) -> Iterator[FoundSl
         if entry.is_dir() and not name.endswith(".zarr"):
             if f"{name}.mrxs" not in names:
                 yield from _walk(Path(entry.path), seen, skipped)
-        elif name.endswith(_PICTURE_SUFFIXES) and _is_companion(slide_id_of(name), scans, names):
+        elif name.endswith(PICTURE_SUFFIXES) and _is_companion(slide_id_of(name), scans, names):
             skipped.append(f"{entry.path} (a picture that accompanies a scan)")
-        elif name.endswith(_KNOWN_SUFFIXES) or (
-            name.endswith(PARTIAL_SUFFIXES) and name.rpartition(".")[0].endswith(_KNOWN_SUFFIXES)
+        elif name.endswith(KNOWN_SUFFIXES) or (
+            name.endswith(PARTIAL_SUFFIXES) and name.rpartition(".")[0].endswith(KNOWN_SUFFIXES)
         ):
             yield FoundSlide(slide_id_of(entry.name), Path(entry.path))
 

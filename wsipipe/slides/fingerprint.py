@@ -1,9 +1,14 @@
-"""Recognises a slide by its size and sampled bytes, wherever it lies and whatever its date."""
+"""Three ways to know a file, from the cheapest to the surest: its stamp, its fingerprint and its hash."""
 
-import hashlib
 import os
+from collections.abc import Iterator
+from functools import partial
+from hashlib import sha256
 from pathlib import Path
 
+from xxhash import xxh3_128
+
+from wsipipe.reading import Watchdog, regular_file_status
 from wsipipe.slides.discovery import member_files
 
 _WHOLE_FILE_BYTES = 1 << 19
@@ -11,6 +16,30 @@ _END_BYTES = 1 << 15  # headers and tile indexes lie at one end or the other
 _SAMPLES, _SAMPLE_BYTES = 32, 1 << 12
 _SAMPLED_FILES = 16
 _GOLDEN_RATIO = 0.6180339887498949  # spreads samples without falling in step with image rows
+_CHUNK_BYTES = 1 << 20
+_CHUNKS_IN_A_READ = 32
+
+# The size in bytes, and the latest times at which the content and the directory entry changed, in nanoseconds
+Stamp = tuple[int, int, int]
+
+
+def unguarded_stamp(path: Path) -> Stamp:
+    statuses = [regular_file_status(file) for file in member_files(path)]
+    # `cp -p` and rsync restore the first time, and nothing can restore the second.
+    return (
+        sum(status.st_size for status in statuses),
+        max(status.st_mtime_ns for status in statuses),
+        max(status.st_ctime_ns for status in statuses),
+    )
+
+
+def stamp(path: Path) -> Stamp:
+    """While this stays the same, so does the content. It needs no read."""
+    return Watchdog(path).read(lambda: unguarded_stamp(path))
+
+
+def _by_size(path: Path) -> list[tuple[int, Path]]:
+    return sorted((regular_file_status(file).st_size, file) for file in member_files(path))
 
 
 def _sampled_bytes(path: Path, size: int) -> bytes:
@@ -23,8 +52,35 @@ def _sampled_bytes(path: Path, size: int) -> bytes:
 
 
 def fingerprint(path: Path) -> str:
-    files = sorted((file.stat().st_size, file) for file in member_files(path))
-    state = hashlib.sha256(repr([size for size, _ in files]).encode())
-    for size, file in files[:: -max(1, len(files) // _SAMPLED_FILES)]:
-        state.update(_sampled_bytes(file, size))
-    return state.hexdigest()[:32]
+    """Recognises a scan under any name, from its size and sampled bytes. It can miss a small change."""
+
+    def sample() -> str:
+        files = _by_size(path)
+        state = sha256(repr([size for size, _ in files]).encode())
+        for size, file in files[:: -max(1, len(files) // _SAMPLED_FILES)]:
+            state.update(_sampled_bytes(file, size))
+        return state.hexdigest()[:32]
+
+    return Watchdog(path).read(sample)
+
+
+def _chunks(path: Path) -> Iterator[bytes]:
+    for _, member in _by_size(path):
+        with member.open("rb", buffering=0) as file:
+            yield from iter(partial(file.read, _CHUNK_BYTES), b"")
+
+
+def whole_hash(path: Path) -> str:
+    """Covers every byte."""
+    state, chunks, watchdog = xxh3_128(), _chunks(path), Watchdog(path)
+
+    def hash_some() -> bool:
+        for _ in range(_CHUNKS_IN_A_READ):
+            if not (chunk := next(chunks, b"")):
+                return False
+            state.update(chunk)
+        return True
+
+    while watchdog.read(hash_some):
+        pass
+    return state.hexdigest()

@@ -2,13 +2,38 @@
 
 from pathlib import Path
 
+from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, TiffFile
+
 from wsipipe.errors import SlideError
-from wsipipe.slides.discovery import PARTIAL_SUFFIXES, UNSUPPORTED_FORMATS
+from wsipipe.names import UNSUPPORTED_FORMATS
+from wsipipe.slides.discovery import PARTIAL_SUFFIXES
 from wsipipe.slides.openslide_source import detect_vendor, open_openslide
 from wsipipe.slides.picture_source import PICTURE_TYPES, open_picture_source
 from wsipipe.slides.source import CONVERT_HINT, Source
-from wsipipe.slides.tiff_file import is_tiff, open_tiff, whole_image
-from wsipipe.slides.tiff_source import open_tiff_source, require_rgb
+from wsipipe.slides.tiff_file import TiffImage, is_tiff, open_tiff, whole_image
+from wsipipe.slides.tiff_source import open_tiff_source
+
+# tifffile decodes more, and knows more of their colour spaces.
+_OPENSLIDE_CODECS = (
+    COMPRESSION.NONE,
+    COMPRESSION.LZW,
+    COMPRESSION.JPEG,
+    COMPRESSION.ADOBE_DEFLATE,
+    COMPRESSION.DEFLATE,
+    COMPRESSION.PACKBITS,
+)
+
+
+def _is_simple_pyramid(tiff: TiffFile, images: list[TiffImage]) -> bool:
+    """Whether OpenSlide's reader of generic TIFF sees all of this file, in its true colours."""
+    first, *others = (image.page for image in images)
+    return (
+        not (tiff.is_ome or first.subifds or images[0].has_mislabelled_jpeg)
+        and first.compression in _OPENSLIDE_CODECS
+        and first.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
+        and (first.planarconfig, first.bitspersample) == (PLANARCONFIG.CONTIG, 8)
+        and all(page.is_reduced or not page.is_tiled for page in others)
+    )
 
 
 def _open_tiff_family(path: Path) -> Source:
@@ -16,13 +41,10 @@ def _open_tiff_family(path: Path) -> Source:
     if vendor == "hamamatsu":  # NDPI is TIFF in name only
         return open_openslide(path, vendor, [])
     with open_tiff(path) as tiff:
-        first = tiff.pages.first
-        # OpenSlide would miss a pyramid in SubIFDs, and the OME metadata.
-        if vendor is None or (vendor == "generic-tiff" and (tiff.is_ome or first.subifds)):
+        images = [whole_image(path, page) for page in tiff.pages]
+        if vendor is None or (vendor == "generic-tiff" and not _is_simple_pyramid(tiff, images)):
             return open_tiff_source(path, tiff)
-        if vendor == "generic-tiff":
-            require_rgb(path, first)
-        return open_openslide(path, vendor, [whole_image(path, page) for page in tiff.pages])
+        return open_openslide(path, vendor, images)
 
 
 def open_source(path: Path) -> Source:

@@ -12,6 +12,7 @@ from wsipipe.recipes import TilingRecipe
 DOWNSAMPLE_TOLERANCE = 1.1
 # Pathologists circle tumours, so a patch that shows ink would give the label away.
 _MAX_INK = 0.02
+_CELLS_IN_A_BAND = 1_000_000
 
 
 class Footprint(NamedTuple):
@@ -39,10 +40,12 @@ def patches_on_tissue(
     downsample: float,
     patch: Footprint,
     min_tissue: float,
+    max_patches: float = math.inf,
 ) -> np.ndarray:
     """Return int64 [N, 2] corners, row by row, of patches with at least `min_tissue` of tissue and next to no ink.
 
-    Mask pixel (0, 0) starts at `origin_px`, and each covers `downsample` level-0 pixels.
+    Mask pixel (0, 0) starts at `origin_px`, and each covers `downsample` level-0 pixels. The search stops soon after
+    it has passed `max_patches`.
     """
     side = patch.size_px / downsample
     xs, ys = (
@@ -50,15 +53,23 @@ def patches_on_tissue(
         for origin, length in zip(origin_px, tissue.shape[::-1], strict=True)
     )
 
-    def covered(mask: np.ndarray) -> np.ndarray:
-        by_row = _window_sums(cv2.integral(mask.astype(np.uint8)), (ys - origin_px[1]) / downsample, side)
-        return _window_sums(by_row.T, (xs - origin_px[0]) / downsample, side).T / side**2
-
-    kept = covered(tissue) >= max(min_tissue - 1e-9, 1e-6)
-    if ink.any():
-        kept &= covered(ink) <= _MAX_INK
-    rows, columns = np.nonzero(kept)
-    return np.column_stack([xs[columns], ys[rows]])
+    lefts, tops = (xs - origin_px[0]) / downsample, (ys - origin_px[1]) / downsample
+    tissue_sums, ink_sums = (cv2.integral(mask.astype(np.uint8)) for mask in (tissue, ink))
+    rows_in_band = max(1, _CELLS_IN_A_BAND // max(len(xs), tissue.shape[1]))
+    bands, count = [np.empty((0, 2), np.int64)], 0
+    for start in range(0, len(ys), rows_in_band):
+        band = slice(start, start + rows_in_band)
+        tissue_by_row = _window_sums(tissue_sums, tops[band], side)
+        # Only columns that touch tissue are looked at, so the work follows the tissue and not the glass.
+        near = np.flatnonzero(_window_sums(tissue_by_row.sum(0)[:, None], lefts, side) > 0)
+        kept = _window_sums(tissue_by_row.T, lefts[near], side).T / side**2 >= max(min_tissue - 1e-9, 1e-6)
+        if ink_sums[-1, -1]:
+            kept &= _window_sums(_window_sums(ink_sums, tops[band], side).T, lefts[near], side).T / side**2 <= _MAX_INK
+        rows, columns = np.nonzero(kept)
+        bands.append(np.column_stack([xs[near[columns]], ys[band][rows]]))
+        if (count := count + len(rows)) > max_patches:
+            break
+    return np.concatenate(bands)
 
 
 def _window_sums(running: np.ndarray, starts: np.ndarray, length: float) -> np.ndarray:

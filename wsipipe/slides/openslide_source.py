@@ -1,6 +1,7 @@
 """Slides that OpenSlide opens. It supplies all their metadata."""
 
 import ctypes
+import re
 from functools import partial
 from pathlib import Path
 
@@ -9,14 +10,20 @@ import openslide
 from openslide import lowlevel
 
 from wsipipe.errors import SlideError
+from wsipipe.reading import changed_while_read
 from wsipipe.slides.planes import DamagedRegionError, Level
 from wsipipe.slides.source import Source
 from wsipipe.slides.tiff_file import TiffImage
+from wsipipe.slides.tiff_metadata import Stated, stated_by_page
 
 DIRECT_VENDORS = ("aperio", "generic-tiff", "philips")
 LIBRARY_VERSION = openslide.__library_version__
 
 _UNKNOWN_TILE_PX = 512
+# OpenSlide has one kind of error for a failed read and for a damaged tile.
+_DISK_ERROR = re.compile(
+    r"I/O error|Input/output error|Stale file|Short read|Couldn't (open|seek)|Read error", re.IGNORECASE
+)
 
 
 class _Pixels:
@@ -35,10 +42,15 @@ class _Pixels:
             lowlevel._read_region(self._slide._osr, *arguments)
         except openslide.OpenSlideError:
             # An error poisons the handle for good, and may have been another thread's: retry on a private one.
-            fresh = openslide.OpenSlide(self._path)
+            try:
+                fresh = openslide.OpenSlide(self._path)
+            except openslide.OpenSlideError as error:
+                raise changed_while_read(self._path) from error
             try:
                 lowlevel._read_region(fresh._osr, *arguments)
             except openslide.OpenSlideError as error:
+                if _DISK_ERROR.search(str(error)):
+                    raise OSError(str(error)) from error
                 raise DamagedRegionError(str(error)) from error
             self._slide = fresh
         return pixels
@@ -92,12 +104,14 @@ def open_openslide(path: Path, vendor: str, images: list[TiffImage]) -> Source:
     x, y, width, height = (int(number(f"bounds-{name}")) for name in ("x", "y", "width", "height"))
     red, green, blue = bytes.fromhex(properties.get("openslide.background-color", "FFFFFF"))
     pixels = _Pixels(path, slide)
+    # Other vendors' first page may be a photograph, with a resolution of its own.
+    by_page = stated_by_page(images[0].page) if images and vendor in DIRECT_VENDORS else Stated([])
     return Source(
         scanner=vendor,
         levels=levels,
         readers=[partial(pixels.read, index) for index in range(len(levels))],
-        mpp_xy=(number("mpp-x"), number("mpp-y", number("mpp-x"))),
-        objective_power=number("objective-power"),
+        pixel_sizes=[(number("mpp-x"), number("mpp-y", number("mpp-x"))), *by_page.pixel_sizes],
+        objective_power=number("objective-power") or by_page.objective_power,
         bounds_px=(x, y, width, height) if width and height else None,
         # A dark fill colour would pass for tissue.
         background=(red, green, blue) if min(red, green, blue) > 127 else (255, 255, 255),

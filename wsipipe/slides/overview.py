@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from wsipipe.slides.slide import Slide, resizer
-from wsipipe.slides.windows import plan_blocks, read_blocks
+from wsipipe.slides.windows import read_blocks
 
 _FINEST_TISSUE_MPP = 8.0
 _MAX_TISSUE_PX = 3_500_000
@@ -42,7 +42,7 @@ def read_overview(slide: Slide, bounds_px: Bounds, downsample: float, threads: i
     cells = np.indices((rows, columns)).reshape(2, -1).T
     while True:
         origins = np.rint((cells[:, ::-1] * window * downsample + (x, y)) / plane.downsample).astype(np.int64)
-        tasks = plan_blocks(plane, origins, round(window * downsample / plane.downsample), resizer(window))
+        tasks = slide.plan_windows(plane, origins, round(window * downsample / plane.downsample), resizer(window))
         damaged = np.zeros(len(cells), bool)
         for block in read_blocks(tasks, threads):
             damaged[block.indices] = block.damaged

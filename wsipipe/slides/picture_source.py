@@ -8,7 +8,7 @@ from PIL import Image, JpegImagePlugin, PngImagePlugin
 
 from wsipipe.errors import SlideError
 from wsipipe.slides.planes import Level
-from wsipipe.slides.resolution import MICRONS_PER_UNIT
+from wsipipe.slides.resolution import microns_per
 from wsipipe.slides.source import CONVERT_HINT, Source, flatten_alpha, not_brightfield, padded_reader
 
 MAX_PICTURE_PX = 400_000_000
@@ -22,7 +22,9 @@ def open_picture_source(path: Path, first_bytes: bytes) -> Source:
     with open_picture(path) as header:
         (width, height), mode, info, kind = header.size, header.mode, header.info, str(header.format).lower()
     if mode not in ("RGB", "RGBA", "P"):
-        raise not_brightfield(path, f"{mode} pixels")
+        if mode == "CMYK":
+            raise SlideError(f"{path} is in an unsupported colour space (CMYK). {CONVERT_HINT}")
+        raise not_brightfield(path, 1, 16 if mode.startswith("I") else 8)
     if width * height > MAX_PICTURE_PX:
         raise SlideError(f"{path} has {width * height:,} pixels; the limit is {MAX_PICTURE_PX:,}. {CONVERT_HINT}")
     decoded: list[Image.Image] = []
@@ -35,17 +37,19 @@ def open_picture_source(path: Path, first_bytes: bytes) -> Source:
                     try:
                         picture.load()
                     except OSError as error:
+                        if error.errno:  # the disk's, and not the decoder's
+                            raise
                         raise SlideError(f"{path} is truncated or damaged ({error}). Copy it again.") from error
                     decoded.append(picture)
         piece = decoded[0].crop((columns.start, rows.start, columns.stop, rows.stop))
         return flatten_alpha(np.asarray(piece.convert("RGBA") if piece.has_transparency_data else piece.convert("RGB")))
 
     dpi_x, dpi_y = info.get("dpi", (0, 0))
-    inch_um, profile = MICRONS_PER_UNIT["inch"], info.get("icc_profile")
+    inch_um, profile = microns_per("inch"), info.get("icc_profile")
     return Source(
         scanner=kind,
         levels=[Level(width, height, 1, _BLOCK_PX, _BLOCK_PX)],
         readers=[padded_reader(width, height, crop)],
-        mpp_xy=(inch_um / float(dpi_x), inch_um / float(dpi_y)) if dpi_x and dpi_y else None,
+        pixel_sizes=[(inch_um / float(dpi_x), inch_um / float(dpi_y))] if dpi_x and dpi_y else [],
         read_icc_profile=(lambda: profile) if profile else None,
     )

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING
 import cv2
 import numpy as np
 
+from wsipipe.diagnoses import is_benign, is_tumour
+
 if TYPE_CHECKING:
     from shapely import Geometry
 
@@ -25,10 +27,7 @@ _EXCLUDED = re.compile(
     r"|background|glass)s?(?![a-z])",
     re.IGNORECASE,
 )
-_BENIGN = re.compile(
-    r"(?<![a-z])(normal|benign|healthy|negative|stroma|no[nt]?[ _-]?(tumo|cancer|malig|neopl))", re.IGNORECASE
-)
-_TUMOUR = re.compile(r"tumou?r|metasta|malignan|cancer|carcinoma|^_[01]$", re.IGNORECASE)
+_CAMELYON_TUMOUR_GROUPS = ("_0", "_1")
 
 
 def apply_regions(
@@ -117,9 +116,11 @@ def _tumour_area(annotations: Sequence[Annotation]) -> Geometry:
     from wsipipe.slides.annotations import cut_holes
 
     _, excluded, others = _by_role(annotations)
-    benign = [area.geometry for area in others if _BENIGN.search(area.label)]
-    candidates = [area for area in others if not _BENIGN.search(area.label)]
-    tumours = [area for area in candidates if _TUMOUR.search(area.label)] or candidates
+    benign = [area.geometry for area in others if is_benign(area.label)]
+    candidates = [area for area in others if not is_benign(area.label)]
+    tumours = [
+        area for area in candidates if is_tumour(area.label) or area.label in _CAMELYON_TUMOUR_GROUPS
+    ] or candidates
     tumour = shapely.union_all([cut_holes(area.geometry, benign) for area in tumours])
     return tumour.difference(shapely.union_all([area.geometry for area in excluded]))
 

@@ -3,7 +3,9 @@
 import io
 import logging
 import os
+import struct
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import cv2
@@ -11,18 +13,31 @@ import numpy as np
 from PIL import Image
 
 from wsipipe.errors import SlideError
+from wsipipe.reading import Watchdog, changed_while_read
 from wsipipe.resources import cpu_allowance
+from wsipipe.slides.fingerprint import Stamp, stamp, unguarded_stamp
 from wsipipe.slides.formats import open_source
 from wsipipe.slides.grid import DOWNSAMPLE_TOLERANCE
 from wsipipe.slides.jpeg_plane import JpegPlane, agrees_with_reference
 from wsipipe.slides.planes import Plane, RegionPlane
 from wsipipe.slides.resolution import stated_resolution
-from wsipipe.slides.source import Source
+from wsipipe.slides.source import CONVERT_HINT, Source
 from wsipipe.slides.windows import Block, Finish, plan_blocks, read_blocks
 
 log = logging.getLogger(__name__)
 
 MAX_SIDE_PX = 2_000_000
+# What the format libraries raise on a header that they cannot follow. XML's errors are SyntaxErrors.
+_HEADER_ERRORS = (
+    LookupError,
+    ValueError,
+    TypeError,
+    AttributeError,
+    ArithmeticError,
+    RuntimeError,
+    SyntaxError,
+    struct.error,
+)
 _REDUCTIONS = (8, 4, 2, 1)  # the scales at which a JPEG decoder does less work
 
 
@@ -32,12 +47,16 @@ class Slide:
     Its files are closed when the last reference to it, and to its planes, is gone.
     """
 
-    def __init__(self, path: Path, source: Source) -> None:
-        self.path, self._source = path, source
+    def __init__(self, path: Path, source: Source, stamp: Stamp) -> None:
+        self.path, self._source, self.stamp = path, source, stamp
+        self._watchdog = Watchdog(path)
         self.scanner = source.scanner
         self.size_px = (source.levels[0].width_px, source.levels[0].height_px)
         self.bounds_px = source.bounds_px or (0, 0, *self.size_px)
-        self.resolution = stated_resolution(source.mpp_xy, source.objective_power, source.scanner)
+        self.resolution = stated_resolution(
+            source.pixel_sizes, source.objective_power, source.scanner, max(self.bounds_px[2:])
+        )
+        self.doubts, self.reading_version = source.doubts, source.reading_version
         self.has_icc_profile = source.read_icc_profile is not None
         self._trusted: dict[int, bool] = {}
 
@@ -63,7 +82,9 @@ class Slide:
         source = self._source
         if index in source.jpeg_images and index not in self._trusted:
             image, reference = source.jpeg_images[index], source.readers[index]
-            self._trusted[index] = agrees_with_reference(source.levels[index], image, reference, source.background)
+            self._trusted[index] = self._watchdog.read(
+                partial(agrees_with_reference, source.levels[index], image, reference, source.background)
+            )
             if not self._trusted[index]:
                 log.debug("%s: directly read tiles differ from the general reader's, which takes over", self.path)
         return self._trusted.get(index, False)
@@ -74,7 +95,18 @@ class Slide:
         """Tasks that read patches at about `size_px` or finer, on whole pixels and not yet resized."""
         plane = next(self.planes(size_level0_px / size_px))
         origins = np.rint(coords / plane.downsample).astype(np.int64)
-        return plan_blocks(plane, origins, round(size_level0_px / plane.downsample), finish)
+        return self.plan_windows(plane, origins, round(size_level0_px / plane.downsample), finish)
+
+    def plan_windows(
+        self, plane: Plane, origins_px: np.ndarray, side_px: int, finish: Finish | None
+    ) -> Iterator[Callable[[], Block]]:
+        """As `plan_blocks`. A task raises ReadError if the disk fails or stalls."""
+        return (partial(self._watchdog.read, task) for task in plan_blocks(plane, origins_px, side_px, finish))
+
+    def require_unchanged(self) -> None:
+        """Call it after the last read: what was read while the file was being replaced is worth nothing."""
+        if stamp(self.path) != self.stamp:
+            raise changed_while_read(self.path)
 
     def read_patches(
         self, coords: np.ndarray, size_level0_px: int, size_px: int | None = None, threads: int | None = None
@@ -116,11 +148,18 @@ def resizer(side_px: int) -> Finish:
 def open_slide(path: str | os.PathLike[str]) -> Slide:
     """Open a slide of any supported format, or raise a SlideError that says what is wrong with it."""
     path = Path(path)
+
+    def open_file() -> Slide:
+        before = unguarded_stamp(path)
+        return Slide(path, open_source(path), before)
+
     try:
-        slide = Slide(path, open_source(path))
-    except OSError as error:
+        slide = Watchdog(path).read(open_file)
+    except _HEADER_ERRORS as error:
+        log.debug("%s did not open", path, exc_info=error)
         raise SlideError(
-            f"{path} cannot be read ({error.strerror or error}). Check its path and permissions."
+            f"{path} has a header that is damaged, or of a kind that is not supported. Copy it again. If it opens in "
+            f"a slide viewer: {CONVERT_HINT}"
         ) from error
     if max(slide.size_px) > MAX_SIDE_PX:
         raise SlideError(

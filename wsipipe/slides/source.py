@@ -1,6 +1,6 @@
 """What every slide format is reduced to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from wsipipe.errors import SlideError
 from wsipipe.slides.planes import WHITE, Level, RegionReader, Rgb
+from wsipipe.slides.resolution import PixelSize
 from wsipipe.slides.tiff_file import TiffImage
 
 CONVERT_HINT = "Convert it to a tiled, pyramidal RGB OME-TIFF, for example with QuPath's convert-ome."
@@ -18,7 +19,8 @@ class Source:
     scanner: str
     levels: list[Level]
     readers: list[RegionReader]
-    mpp_xy: tuple[float, float] | None = None
+    # Wherever the file states one, the most trustworthy first
+    pixel_sizes: Sequence[PixelSize] = ()
     objective_power: float | None = None
     # (x, y, width, height) of the scanned area, where that is less than the whole canvas
     bounds_px: tuple[int, int, int, int] | None = None
@@ -26,13 +28,22 @@ class Source:
     read_icc_profile: Callable[[], bytes] | None = None
     # By level index: the pages whose JPEG tiles may be read directly
     jpeg_images: dict[int, TiffImage] = field(default_factory=dict)
+    # What a user should know of how the file was read
+    doubts: tuple[str, ...] = ()
+    # Raised for a kind of file whose pixels an earlier wsipipe misread, so that only those slides are processed again
+    reading_version: int = 1
 
 
-def not_brightfield(path: Path, found: str) -> SlideError:
+def not_brightfield(path: Path, channels: int, bits: int) -> SlideError:
     return SlideError(
-        f"{path} holds {found}, as fluorescence and greyscale scans do. Only 8-bit RGB brightfield slides are "
-        "supported: export it as RGB if it is one, or leave it out."
+        f"{path} holds {channels} channel{'s' * (channels != 1)} of {bits} bits, as fluorescence and greyscale scans "
+        "do. Only 8-bit RGB brightfield slides are supported: export it as that if it is one, or leave it out."
     )
+
+
+def other_planes(plane_count: int) -> tuple[str, ...]:
+    """The doubt about a file with several focal planes or time points."""
+    return (f"only the first of its {plane_count} planes was read",) * (plane_count > 1)
 
 
 def padded_reader(width_px: int, height_px: int, crop: Callable[[slice, slice], np.ndarray]) -> RegionReader:

@@ -1,6 +1,7 @@
 """Where a TIFF keeps its pixels, copied out of tifffile once so that threads can read by position."""
 
 import logging
+import math
 import os
 import struct
 import weakref
@@ -11,6 +12,7 @@ import numpy as np
 import tifffile
 
 from wsipipe.errors import SlideError
+from wsipipe.reading import changed_while_read
 
 # Its remarks on odd tags do not name the file; what matters is raised here.
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)
@@ -46,6 +48,11 @@ class TiffImage:
             and all(side % 8 == 0 for side in self.tile_px)
         )
 
+    @property
+    def has_mislabelled_jpeg(self) -> bool:
+        """JFIF always means YCbCr. Some writers put it under an RGB tag, which OpenSlide would follow."""
+        return self.rgb_coded and self.page.is_jfif
+
     @cached_property
     def _descriptor(self) -> int:
         descriptor = os.open(self.path, os.O_RDONLY)
@@ -53,7 +60,10 @@ class TiffImage:
         return descriptor
 
     def read_bytes(self, offset: int, count: int) -> memoryview:
-        return memoryview(os.pread(self._descriptor, count, offset))
+        content = os.pread(self._descriptor, count, offset)
+        if len(content) < count:  # every segment lay inside the file when it was opened
+            raise changed_while_read(self.path)
+        return memoryview(content)
 
     def read_segments(self, first: int, count: int) -> list[memoryview]:
         """Neighbouring segments usually lie together in the file, and then take one read."""
@@ -91,6 +101,8 @@ def open_tiff(path: Path) -> tifffile.TiffFile:
 
 def whole_image(path: Path, page: tifffile.TiffPage | tifffile.TiffFrame) -> TiffImage:
     """Locate a page's segments, all of which must lie inside the file."""
+    if 256 not in page.aspage().tags or not math.prod(page.shape):
+        raise SlideError(f"{path} is damaged: the index of an image is blank, as after a broken copy. Copy it again.")
     image = TiffImage(path, page.aspage())
     offsets, counts = image.offsets, image.byte_counts
     complete = len(offsets) == len(counts) >= np.prod(page.chunked)

@@ -1,108 +1,97 @@
-"""OME-TIFF and the plain TIFFs that OpenSlide refuses."""
+"""OME-TIFF, and the plain TIFFs that OpenSlide refuses or would misread."""
 
 import math
-from functools import partial
 from pathlib import Path
 
-import numpy as np
 import tifffile
-from defusedxml import ElementTree
 
 from wsipipe.errors import SlideError
-from wsipipe.slides.planes import DamagedRegionError, Level
-from wsipipe.slides.resolution import MICRONS_PER_UNIT
-from wsipipe.slides.source import CONVERT_HINT, Source, flatten_alpha, not_brightfield, padded_reader
+from wsipipe.slides.planes import Level
+from wsipipe.slides.resolution import stated_resolution
+from wsipipe.slides.scenes import StoredImage, assign_roles, stack_scenes
+from wsipipe.slides.source import CONVERT_HINT, Source, other_planes, padded_reader
 from wsipipe.slides.tiff_file import TiffImage, truncated, whole_image
+from wsipipe.slides.tiff_metadata import Stated, stated_by_ome, stated_by_page
+from wsipipe.slides.tiff_pixels import TiffPixels
 
-MAX_COMPRESSED_SEGMENT_PX = 100_000_000
-_RAW_BAND_ROWS = 256
-
-
-def require_rgb(path: Path, page: tifffile.TiffPage) -> None:
-    colour = page.photometric in (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
-    if not colour or page.samplesperpixel not in (3, 4) or page.dtype != np.uint8:
-        raise not_brightfield(path, f"{page.bitspersample}-bit channels, {page.samplesperpixel} to a page")
-
-
-def _crop_segments(image: TiffImage, rows: slice, columns: slice) -> np.ndarray:
-    page, (tile_width, tile_height) = image.page, image.tile_px
-    across, down = math.ceil(page.imagewidth / tile_width), math.ceil(page.imagelength / tile_height)
-    planes, samples = page.shaped[0], page.shaped[-1]
-    first_row, first_column = rows.start // tile_height, columns.start // tile_width
-    row_count, count = (
-        math.ceil(rows.stop / tile_height) - first_row,
-        math.ceil(columns.stop / tile_width) - first_column,
-    )
-    canvas = np.full((row_count * tile_height, count * tile_width, planes * samples), 255, np.uint8)
-    for plane, row in np.ndindex(planes, row_count):
-        first = (plane * down + first_row + row) * across + first_column
-        for i, data in enumerate(image.read_segments(first, count)):
-            try:
-                segment = page.decode(bytes(data) or None, first + i, jpegtables=page.jpegtables)[0]
-            except (ValueError, RuntimeError) as error:
-                raise DamagedRegionError(str(error)) from error
-            if segment is not None:
-                _, height, width, _ = segment.shape
-                corner = canvas[row * tile_height :, i * tile_width :, plane * samples :]
-                corner[:height, :width, :samples] = segment[0]
-    corner = canvas[rows.start - first_row * tile_height :, columns.start - first_column * tile_width :]
-    return flatten_alpha(corner[: rows.stop - rows.start, : columns.stop - columns.start])
-
-
-def _crop_raw_rows(image: TiffImage, rows: slice, columns: slice) -> np.ndarray:
-    planes, _, height, width, samples = image.page.shaped
-    row_bytes, count = width * samples, rows.stop - rows.start
-    starts = (int(image.offsets[0]) + (plane * height + rows.start) * row_bytes for plane in range(planes))
-    bands = [np.frombuffer(image.read_bytes(start, count * row_bytes), np.uint8) for start in starts]
-    return flatten_alpha(np.dstack([band.reshape(count, width, samples)[:, columns] for band in bands]))
-
-
-def _ome_resolution(xml: str, series: int) -> tuple[tuple[float, float], float]:
-    root = ElementTree.fromstring(xml)
-    pixels = root.findall(".//{*}Pixels")[series]
-    x, y = (
-        float(pixels.get(f"PhysicalSize{axis}", 0))
-        * MICRONS_PER_UNIT.get(pixels.get(f"PhysicalSize{axis}Unit", "µm"), 0)
-        for axis in "XY"
-    )
-    objective = root.find(".//{*}Objective")
-    return (x, y or x), 0 if objective is None else float(objective.get("NominalMagnification", 0))
-
-
-def _tag_resolution(page: tifffile.TiffPage) -> tuple[float, float] | None:
-    x, y = page.resolution
-    unit_um = MICRONS_PER_UNIT.get(tifffile.RESUNIT(page.resolutionunit).name.lower())
-    return (unit_um / x, unit_um / y) if unit_um and x and y else None
+Series = tifffile.TiffPageSeries
 
 
 def open_tiff_source(path: Path, tiff: tifffile.TiffFile) -> Source:
-    # Label and macro photographs are smaller series of the same file.
-    number, series = max(enumerate(tiff.series), key=lambda item: math.prod(item[1].keyframe.shaped[2:4]))
-    require_rgb(path, series.keyframe)
-    if any(offset >= tiff.filehandle.size for offset in series.keyframe.subifds or ()):
+    if tiff.is_imagej and tiff.pages.first.samplesperpixel > 1:
+        # Bio-Formats writes an ImageJ header that miscounts pages in colour.
+        tiff.is_imagej = False  # type: ignore[attr-defined]
+    by_ome = stated_by_ome(tiff.ome_metadata) if tiff.ome_metadata else []
+    stated, images = [], []
+    for number, series in enumerate(tiff.series):
+        by_page = stated_by_page(series.keyframe)
+        own = by_ome[min(number, len(by_ome) - 1)] if by_ome and (series.kind == "ome" or not number) else by_page
+        stated.append(own._replace(pixel_sizes=own.pixel_sizes + by_page.pixel_sizes))
+        images.append(_describe(series, stated[-1], tiff))
+    roles = assign_roles(images)
+    scenes = []
+    for number in roles.scenes:
+        levels = list(tiff.series[number].levels)
+        if number == roles.scenes[0] and len(levels) == 1:
+            levels += sorted((tiff.series[other] for other in roles.reductions), key=lambda series: -series.size)
+        scenes.append(_open_scene(path, levels, stated[number], roles.doubts))
+    return stack_scenes(scenes)
+
+
+def _describe(series: Series, stated: Stated, tiff: tifffile.TiffFile) -> StoredImage:
+    page = series.keyframe
+    # Outside OME-TIFF, a photograph is told by its flag, or by having strips where the scan has tiles.
+    is_photograph = page.is_reduced or (series.kind != "ome" and tiff.pages.first.is_tiled and not page.is_tiled)
+    mpp = stated_resolution(stated.pixel_sizes, None, "tiff", page.imagewidth).mpp
+    return StoredImage("thumbnail" if is_photograph else series.name, (page.imagewidth, page.imagelength), mpp)
+
+
+def _sizes_across_pages(level: Series, stated: Stated) -> dict[str, int]:
+    """The axes along which pages follow each other, slowest first. C is there only if each page is one channel."""
+    sizes = {axis: size for axis, size in zip(level.axes, level.shape, strict=True) if axis not in "YXS"}
+    if level.keyframe.samplesperpixel > 1:
+        return {axis: size for axis, size in sizes.items() if axis != "C"}
+    # The usual libvips recipe does not say which page is which, and tifffile then sees a mere list of pages.
+    return {"C": stated.channel_count} if list(sizes.values()) == [stated.channel_count] else sizes
+
+
+def _pages_of_first_plane(path: Path, level: Series, stated: Stated) -> list[TiffImage]:
+    """One page in colour, or one for each channel."""
+    sizes = _sizes_across_pages(level, stated)
+    pages_between = math.prod(list(sizes.values())[list(sizes).index("C") + 1 :]) if "C" in sizes else 1
+    pages = [level[channel * pages_between] for channel in range(sizes.get("C", 1))]
+    if any(page is None or page.parent is not level.parent for page in pages):
+        raise SlideError(f"{path} is one part of an OME-TIFF that is spread over several files. {CONVERT_HINT}")
+    return [whole_image(path, page) for page in pages if page is not None]
+
+
+def _open_scene(path: Path, stored_levels: list[Series], stated: Stated, doubts: tuple[str, ...]) -> Source:
+    base, tiff = stored_levels[0].keyframe, stored_levels[0].keyframe.parent
+    if any(offset >= tiff.filehandle.size for offset in base.subifds or ()):
         raise truncated(path)
-    images = [whole_image(path, level.keyframe) for level in series.levels]
-    base = images[0].page
-    if base.compression not in tifffile.TIFF.DECOMPRESSORS:
-        raise SlideError(f"{path} uses an unsupported TIFF compression ({base.compression}). {CONVERT_HINT}")
-    levels, readers = [], []
-    for image in images:
-        width, height = image.page.imagewidth, image.page.imagelength
-        raw = image.page.is_final and not image.page.is_tiled
-        if not raw and math.prod(image.tile_px) > MAX_COMPRESSED_SEGMENT_PX:
-            raise SlideError(f"{path} is compressed in pieces of over {MAX_COMPRESSED_SEGMENT_PX:,} px. {CONVERT_HINT}")
-        downsample = (base.imagewidth / width + base.imagelength / height) / 2
-        levels.append(Level(width, height, downsample, *((width, _RAW_BAND_ROWS) if raw else image.tile_px)))
-        readers.append(padded_reader(width, height, partial(_crop_raw_rows if raw else _crop_segments, image)))
-        _ = image.page.decode  # built on first use from the file, which is about to be closed
-    mpp_xy, power = _ome_resolution(tiff.ome_metadata, number) if tiff.ome_metadata else ((0, 0), 0)
+    pages = [_pages_of_first_plane(path, level, stated) for level in stored_levels]
+    is_mislabelled = pages[0][0].has_mislabelled_jpeg
+    jpeg_images = {index: images[0] for index, images in enumerate(pages) if images[0].has_plain_jpeg_tiles}
+    pixels = [TiffPixels(images, stated.channel_order) for images in pages]
+    is_ycbcr = pixels[0].holds_ycbcr()
+    if is_ycbcr and base.compression == tifffile.COMPRESSION.JPEG_2000_LOSSY:
+        del pixels[1:]  # libvips converts each smaller level to YCbCr once more, which destroys its colours
+    levels = []
+    for level in pixels:
+        level.is_ycbcr = is_ycbcr
+        width, height = level.size_px
+        levels.append(Level(width, height, (base.imagewidth / width + base.imagelength / height) / 2, *level.block_px))
+    plane_count = math.prod(size for axis, size in _sizes_across_pages(stored_levels[0], stated).items() if axis != "C")
+    went_to_openslide = base.is_tiled and not (tiff.is_ome or base.subifds)
     profile = base.iccprofile
     return Source(
         scanner="ome-tiff" if tiff.is_ome else "tiff",
         levels=levels,
-        readers=readers,
-        mpp_xy=mpp_xy if mpp_xy[0] else _tag_resolution(base),
-        objective_power=power,
+        readers=[padded_reader(*level.size_px, level.crop) for level in pixels],
+        pixel_sizes=stated.pixel_sizes,
+        objective_power=stated.objective_power,
         read_icc_profile=(lambda: profile) if profile else None,
-        jpeg_images={index: image for index, image in enumerate(images) if image.has_plain_jpeg_tiles},
+        jpeg_images={} if is_mislabelled else jpeg_images,
+        doubts=(*doubts, *other_planes(plane_count)),
+        reading_version=2 if is_ycbcr or (is_mislabelled and went_to_openslide) else 1,
     )

@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 
 from wsipipe.errors import SlideError
+from wsipipe.slides.cytology import find_scattered_cells
 from wsipipe.slides.ink import find_ink, keep_parts, morph, spread
 
 _WORKING_PIXELS = 1_000_000
@@ -60,9 +61,14 @@ def find_tissue(
     stained, mesh = _signs_of_tissue(balanced, grain, glass, mpp)
     if keep_ink:
         stained, ink = stained | ink, np.zeros_like(ink)
-    mask = _solid_tissue(stained, mesh, allowed=(1 - ink) & valid, mpp=mpp)
+    allowed = (1 - ink) & valid
+    mask = _solid_tissue(stained, mesh, allowed, mpp)
+    cells = find_scattered_cells(balanced, stained & allowed, mask, mpp) & allowed
+    mask |= cells
 
-    doubts = _doubts(mask, ink, maybe_red, glass, mpp)
+    doubts = _doubts(mask, ink, maybe_red, glass, mpp) | (
+        {"scattered cells, as in cytology": 0.2} if cells.any() else {}
+    )
     mask, ink = (_enlarge(part, step)[:height, :width] & scanned for part in (mask, ink))
     doubt = 1.0 - math.prod(1 - weight for weight in doubts.values())
     return Tissue(mask, ink, doubt, tuple(sorted(doubts, key=lambda reason: -doubts[reason])))

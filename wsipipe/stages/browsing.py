@@ -10,18 +10,17 @@ import numpy as np
 from wsipipe.errors import SlideError, WsipipeError
 from wsipipe.slides.overview import read_region
 from wsipipe.slides.slide import Slide
-from wsipipe.stages.intake import KnownSlide, examined, fingerprint_of
-from wsipipe.stages.listing import list_slides
+from wsipipe.stages.currency import Sources
+from wsipipe.stages.freshness import KnownSlide, mpp_of, replaced_slides
+from wsipipe.stages.listing import current_predictions, list_slides
 from wsipipe.stages.model import Model
 from wsipipe.stages.placement import Placement, place
 from wsipipe.stages.scoring import Scoring
 from wsipipe.views.score_grid import ScoreGrid, evidence_limit, most_attended, score_grid
 from wsipipe.views.verdict import BASES, evidence_names, verdict
-from wsipipe.workspace.arrays import read_arrays, read_header
-from wsipipe.workspace.files import read_json
+from wsipipe.workspace.arrays import read_arrays
 from wsipipe.workspace.layout import Workspace
-from wsipipe.workspace.predictions import HeatmapHeader, Prediction, prediction_path
-from wsipipe.workspace.records import read_records
+from wsipipe.workspace.predictions import Prediction, heatmap_results
 
 TILE_PX = 512
 _OPEN_SLIDES = 6
@@ -55,8 +54,10 @@ class Browser:
 
     def __init__(self, space: Workspace, model: Model | None) -> None:
         self._space, self.model = space, model
-        self._records = {record.slide_id: record for record in read_records(space)}
-        self.rows = list_slides(space, model, self._records)
+        sources, self._scoring = Sources(space), Scoring(space, model) if model else None
+        self._records = sources.records
+        self._predictions = current_predictions(self._scoring, sources) if self._scoring else {}
+        self.rows = list_slides(model, sources, self._predictions.values())
         self._lock = threading.Lock()
         self._slide = lru_cache(_OPEN_SLIDES)(self._open)
         self._cached_maps = lru_cache(_OPEN_SLIDES)(self._make_maps)
@@ -68,7 +69,7 @@ class Browser:
 
     def _open(self, slide_id: str) -> Slide:
         known = self._known(slide_id)
-        if fingerprint_of(known.path) != known.record.fingerprint:
+        if replaced_slides(self._space, [known.record]):
             raise SlideError(f"{known.path} has changed since it was processed. Process it again.")
         return known.open()
 
@@ -78,21 +79,21 @@ class Browser:
 
     def _make_maps(self, slide_id: str) -> _Maps:
         """From the stored heatmap, which may be a finer one; else from the features."""
-        if self.model is None:
+        if (scoring := self._scoring) is None:
             raise NotFoundError("There is no model yet. Run `wsipipe train`.")
-        scoring = Scoring(self._space, self.model)
-        subject = scoring.stored(slide_id, self._known(slide_id))
-        if not (subject.file and subject.slide):
+        known, listed = self._known(slide_id), self._predictions.get(slide_id)
+        if listed and listed.features not in ("", scoring.features.folder.name):
+            scoring = Scoring(self._space, scoring.model, listed.features)
+        subject = scoring.stored(known.record.name, known)
+        if not subject.file:
             raise NotFoundError("This slide has no features for the model. Run `wsipipe heatmap` on it.")
-        earlier = read_json(prediction_path(self._space.predictions_folder(self.model.name), slide_id), Prediction)
-        scoring.gather([subject], {slide_id: earlier.labelled} if earlier and earlier.labelled else {}, None)
-        placed, path = (
-            place(subject.slide, subject.file),
-            self._space.heatmaps_folder(self.model.name) / f"{slide_id}.h5",
-        )
-        header = read_header(path, HeatmapHeader)
-        if header and header.prediction.key == scoring.key(subject):
-            coords, attention, evidence = read_arrays(path, "coords", "attention", "evidence").values()
+        scoring.gather([subject])
+        placed, heatmaps = place(known, subject.file), heatmap_results(self._space.heatmaps_folder(scoring.model.name))
+        header = heatmaps.header(slide_id)
+        if header and header.prediction.key == scoring.key(subject) and heatmaps.is_intact(slide_id, header):
+            coords, attention, evidence = read_arrays(
+                heatmaps.path(slide_id), "coords", "attention", "evidence"
+            ).values()
             placed, prediction = placed._replace(coords=coords), header.prediction
         else:
             prediction, (attention, evidence) = scoring.explain(subject)
@@ -104,7 +105,7 @@ class Browser:
         """Positions are in level-0 pixels from the corner of the scanned area."""
         slide = self._slide(slide_id)
         corner, (width, height) = np.array(slide.bounds_px[:2]), slide.bounds_px[2:]
-        mpp = examined(self._records[slide_id], slide).resolution[0]
+        mpp = mpp_of(self._records[slide_id], slide)
         facts = {"width": width, "height": height, "mpp": mpp, "tilePx": TILE_PX}
         try:
             maps = self._maps(slide_id)
@@ -140,10 +141,10 @@ class Browser:
         if layer > maps.evidence.shape[1]:
             raise NotFoundError("There is no such layer.")
         grid = maps.grid
-        return _encoded(
-            ".png",
-            grid.evidence_colours(maps.evidence[:, layer - 1]) if layer else grid.attention_colours(maps.attention),
+        colours = (
+            grid.evidence_colours(maps.evidence[:, layer - 1]) if layer else grid.attention_colours(maps.attention)
         )
+        return _encoded(".png", grid.picture(colours, *map(np.arange, grid.shape)))
 
     def patch(self, slide_id: str, rank: int) -> bytes:
         maps = self._maps(slide_id)

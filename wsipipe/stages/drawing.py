@@ -1,5 +1,6 @@
 """Writes one slide's heatmap files."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ from wsipipe.views.heatmap_exports import geojson, write_ome_zarr
 from wsipipe.views.heatmap_picture import MAX_EVIDENCE_PANELS, Scene, draw_heatmap
 from wsipipe.views.score_grid import most_attended, ranks, score_grid
 from wsipipe.views.verdict import BASES, evidence_names, label_text, verdict
-from wsipipe.workspace.files import atomic, remove, write_bytes
+from wsipipe.workspace.files import atomic
 from wsipipe.workspace.predictions import HeatmapHeader, Prediction
 from wsipipe.workspace.results import ResultFolder
 
@@ -98,12 +99,19 @@ class Drawing:
         )
         measurements = {"attention": maps.attention, "attention rank": ranks(maps.attention)}
         measurements |= {f"evidence: {name}": values for name, values in zip(names, maps.evidence.T, strict=True)}
-        # The HDF5 file vouches for the other three, so it goes first and comes back last.
-        remove(self._folder.path(slide_id))
-        write_bytes(self._folder.path(slide_id, ".png"), draw_heatmap(scene))
         tiles = geojson(coords - slide.bounds_px[:2], patch_px, maps.attention, measurements)
-        write_bytes(self._folder.path(slide_id, ".geojson"), tiles)
-        with atomic(self._folder.path(slide_id, ".ome.zarr")) as temporary:
-            write_ome_zarr(temporary, slide_id, grid, mpp, measurements)
+        files = {".png": draw_heatmap(scene), ".geojson": tiles}
+        slide.require_unchanged()
+        # All three are finished before any replaces an earlier one, and the HDF5 file that vouches for them comes last.
+        with ExitStack() as replacing:
+            for suffix, content in files.items():
+                replacing.enter_context(atomic(self._folder.path(slide_id, suffix))).write_bytes(content)
+            write_ome_zarr(
+                replacing.enter_context(atomic(self._folder.path(slide_id, ".ome.zarr"))),
+                slide_id,
+                grid,
+                mpp,
+                measurements,
+            )
         self._folder.write(slide_id, header, {"coords": coords, "attention": maps.attention, "evidence": maps.evidence})
         return header

@@ -10,22 +10,25 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from wsipipe.encoders.backbone import Backbone
 from wsipipe.encoders.engine import Engine
 from wsipipe.encoders.pipeline import Pipeline
 from wsipipe.errors import SlideError
 from wsipipe.progress import Progress
+from wsipipe.reading import changed_while_read
 from wsipipe.recipes import FeatureRecipe
 from wsipipe.resources import run_ahead
+from wsipipe.slides.fingerprint import Stamp, stamp, whole_hash
 from wsipipe.slides.openslide_source import LIBRARY_VERSION
 from wsipipe.slides.windows import Block
 from wsipipe.stages.segmentation import MAX_DAMAGED_SHARE
 from wsipipe.stages.tiling import TiledSlide
 from wsipipe.workspace.arrays import read_arrays
-from wsipipe.workspace.batch import Outcome, failure_reason
+from wsipipe.workspace.batch import Outcome
 from wsipipe.workspace.records import FeatureHeader
-from wsipipe.workspace.results import ResultFolder
+from wsipipe.workspace.results import ResultFolder, tile_results
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +47,7 @@ class Hardware(NamedTuple):
 @dataclass
 class _Job:
     tiled: TiledSlide
+    stamp: Stamp | None = None
     coords: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
     tasks: Iterator[Callable[[], Block]] = field(default_factory=lambda: iter(()))
     features: np.ndarray | None = None
@@ -59,7 +63,8 @@ class Encoding:
     def __init__(
         self, recipe: FeatureRecipe, backbone: Backbone, hardware: Hardware, tiles_folder: Path, features_folder: Path
     ) -> None:
-        self._recipe, self._backbone, self._hardware, self._tiles_folder = recipe, backbone, hardware, tiles_folder
+        self._recipe, self._backbone, self._hardware = recipe, backbone, hardware
+        self._tiles = tile_results(tiles_folder)
         self._features = ResultFolder(features_folder, FeatureHeader)
         self._engines = [Engine(backbone, device, recipe.precision, hardware.batch_size) for device in hardware.devices]
         self._decoding_s = 0.0
@@ -91,7 +96,8 @@ class Encoding:
         job = _Job(tiled)
         try:
             slide = tiled.slide.open()
-            job.coords = read_arrays(self._tiles_folder / f"{tiled.slide_id}.h5", "coords")["coords"]
+            job.stamp = slide.stamp
+            job.coords = read_arrays(self._tiles.path(tiled.slide_id), "coords")["coords"]
             correct = slide.colour_correction() if self._recipe.icc else None
             size_level0_px = tiled.header.patch_size_level0 or 0
             job.tasks = slide.plan_patches(job.coords, size_level0_px, self._recipe.tiling.size_px, correct)
@@ -119,7 +125,7 @@ class Encoding:
             try:
                 block = reading.result()
             except Exception as error:
-                job.error = error
+                job.error = job.error or error
                 continue
             self._decoding_s += block.cpu_s
             whole = ~block.damaged if block.damaged.any() else slice(None)
@@ -145,16 +151,14 @@ class Encoding:
 
     def _write(self, job: _Job) -> str | None:
         """Store the slide's features, or else its failure, whose reason is returned."""
-        record, coords, features = job.tiled.slide.record, job.coords, job.features
+        coords, features = job.coords, job.features
         damaged = len(coords) - sum(map(len, job.encoded))
-        # One bad tile touches up to four patches, which on a small slide is no small share.
-        if job.error or features is None or damaged > max(4, MAX_DAMAGED_SHARE * len(coords)):
-            error = job.error or SlideError(
-                f"{job.tiled.slide.path} is damaged: {damaged:,} of its {len(coords):,} patches cannot be decoded. "
-                "Copy it again."
-            )
-            self._features.write_failure(record, reason := failure_reason(record.slide_id, error))
-            return reason
+        try:
+            self._require_sound(job, damaged)
+        except Exception as error:
+            return self._features.write_failure(job.tiled.slide.record, error)
+        record = job.tiled.slide.record
+        assert features is not None
         if damaged:
             log.warning("%s: %d patches lie on damaged tiles and were left out.", record.slide_id, damaged)
             kept = np.sort(np.concatenate(job.encoded))
@@ -180,6 +184,23 @@ class Encoding:
         self._features.write(record.slide_id, header, {"features": features, "coords": coords})
         job.features = None
         return None
+
+    @staticmethod
+    def _require_sound(job: _Job, damaged_patches: int) -> None:
+        """Also hashes a large slide, now that most of it has just been read."""
+        if job.error:
+            raise job.error
+        slide, total = job.tiled.slide, len(job.coords)
+        content_hash = slide.record.content_hash or whole_hash(slide.path)
+        if stamp(slide.path) != job.stamp:
+            raise changed_while_read(slide.path)
+        slide.update(replace(slide.record, content_hash=content_hash))
+        # One bad tile touches up to four patches, which on a small slide is no small share.
+        if damaged_patches == total or damaged_patches > max(4, MAX_DAMAGED_SHARE * total):
+            raise SlideError(
+                f"{slide.path} is damaged: {damaged_patches:,} of its {total:,} patches cannot be decoded. "
+                "Copy it again."
+            )
 
     def _describe_rate(self, pipeline: Pipeline[_Tag], patch_count: int) -> str:
         elapsed_s, engine = time.perf_counter() - pipeline.started_s, self._engines[0]

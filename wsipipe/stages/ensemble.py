@@ -18,7 +18,7 @@ from wsipipe.mil.network import Network, build_network
 from wsipipe.results import decide
 from wsipipe.stages.devices import find_devices, torch_threads
 from wsipipe.stages.fold_files import read_fold
-from wsipipe.workspace.models import NOVELTY_FILE, ModelCard, fold_path
+from wsipipe.workspace.models import NOVELTY_FILE, ModelCard, damaged_files, fold_path
 from wsipipe.workspace.predictions import Score
 
 
@@ -28,13 +28,18 @@ class Maps(NamedTuple):
 
 
 def _incomplete(path: Path) -> WsipipeError:
-    return WsipipeError(f"{path} is missing, damaged or from another model. Copy the whole model folder again.")
+    return WsipipeError(
+        f"{path} is missing, damaged or from another model. Copy its folder again, or repeat its `wsipipe train`."
+    )
 
 
 class Ensemble:
     def __init__(self, folder: Path, card: ModelCard, gpu: bool, threads: int | None) -> None:
         self._card, self._device, self._threads = card, find_devices(gpu)[0], threads
-        self._networks = [self._load(fold_path(folder, index)) for index in range(len(card.results))]
+        folds = [fold_path(folder, index) for index in range(len(card.results))]
+        if damaged := damaged_files(folder, [NOVELTY_FILE, *(path.name for path in folds)]):
+            raise _incomplete(folder / damaged[0])
+        self._networks = [self._load(path) for path in folds]
         try:
             self._reference = safetensors.numpy.load_file(folder / NOVELTY_FILE)
         except (OSError, safetensors.SafetensorError) as error:

@@ -1,37 +1,29 @@
 """`wsipipe extract`: one feature vector for each patch."""
 
+import os
+import shlex
+from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
-from wsipipe.encoders.catalog import ENCODERS, encoder_recipe
+from wsipipe.encoders.catalog import encoder_recipe
+from wsipipe.errors import WsipipeError
+from wsipipe.names import as_text, file_name
 from wsipipe.recipes import FeatureRecipe, TilingRecipe
 from wsipipe.resources import cpu_allowance
-from wsipipe.settings import Config, ExtractSettings, TileSettings
+from wsipipe.settings import ExtractSettings
+from wsipipe.stages.choices import choose_tiling, extract_flags, grid_for_encoder
 from wsipipe.stages.context import PathLike, existing, open_workspace, require_gpu
 from wsipipe.stages.extraction import Extractor
-from wsipipe.stages.intake import KnownSlide, fingerprint_of, relocate
-from wsipipe.stages.tile import tiling_recipe
-from wsipipe.workspace.arrays import read_header
-from wsipipe.workspace.batch import Outcome, for_each_slide, in_shard
+from wsipipe.stages.freshness import KnownSlide, check_slides
+from wsipipe.stages.intake import no_slide_there, relocate
+from wsipipe.workspace.batch import Outcome, in_shard
+from wsipipe.workspace.features import tiling_obstacle
+from wsipipe.workspace.files import stems
+from wsipipe.workspace.hashes import remembered_hash
 from wsipipe.workspace.layout import RecipeFile, Workspace
-from wsipipe.workspace.records import TileHeader, cohort_records
-
-
-def _chosen_tiling(space: Workspace, settings: ExtractSettings, config: Config) -> RecipeFile[TilingRecipe]:
-    tilings = {name: file for name, file in space.tilings().items() if settings.tiling or file.origin != "derived"}
-    configured = tiling_recipe(config.settings(TileSettings)).name if config.given(TileSettings) else None
-    wanted = settings.tiling or (configured if configured in tilings else None)
-    return tilings[space.choose(tilings, wanted, flag="--tiling", made_by="wsipipe tile SLIDES")]
-
-
-def grid_for_encoder(tiling: RecipeFile[TilingRecipe], encoder: str) -> TilingRecipe:
-    """Unless the user chose a grid, an encoder gets the patch size that it was made for."""
-    recipe = tiling.recipe
-    if tiling.origin != "default" or encoder not in ENCODERS:
-        return recipe
-    size_px = ENCODERS[encoder].patch_px
-    return replace(recipe, size_px=size_px, overlap_px=recipe.overlap_px * size_px // recipe.size_px)
+from wsipipe.workspace.migrations import earlier_recipe
+from wsipipe.workspace.records import cohort_records
+from wsipipe.workspace.results import tile_results
 
 
 def extract(*, workspace: PathLike | None = None, config: PathLike | None = None, **options: Any) -> Outcome:
@@ -39,36 +31,64 @@ def extract(*, workspace: PathLike | None = None, config: PathLike | None = None
     space, configured = open_workspace(workspace, config)
     settings = configured.settings(ExtractSettings, options)
     require_gpu(settings.gpu)
-    tiling, encoder = _chosen_tiling(space, settings, configured), encoder_recipe(settings.encoder)
+    tiling, threads = choose_tiling(space, settings.tiling, configured), settings.threads or cpu_allowance()
     weights = existing(settings.weights, "--weights") if settings.weights else None
-    recipe = FeatureRecipe(
-        grid_for_encoder(tiling, encoder.name),
-        encoder,
-        settings.precision,
-        settings.icc,
-        fingerprint_of(weights) if weights else None,
+    recipe = _feature_recipe(space, settings, tiling, weights)
+    if settings.slides and not relocate(space, settings.slides):
+        raise no_slide_there(settings.slides)
+
+    outcome = Outcome(space.folder(recipe))
+    checked = check_slides(space, in_shard(cohort_records(space), settings.shard), outcome, threads)
+    slides, untiled = _split_by_patches(
+        space, tiling.recipe, [one for one in checked if one.slide_id not in outcome.failed]
     )
-    threads = settings.threads or cpu_allowance()
-    if settings.slides:
-        relocate(space, settings.slides)
-
-    slides, untiled, tiles_folder = [], [], space.folder(tiling.recipe)
-    for record in in_shard(cohort_records(space), settings.shard):
-        header = read_header(tiles_folder / f"{record.slide_id}.h5", TileHeader)
-        if header and header.patch_count:
-            slides.append(KnownSlide(space, record))
-        else:
-            untiled.append(record.slide_id)
-    outcome = Outcome(space.folder(recipe), next_command="wsipipe train")
-    checked = [slide for slide, _ in for_each_slide("Checking", slides, KnownSlide.notice_changes, outcome, threads)]
     extractor = Extractor(space, recipe, weights, settings.gpu, threads, settings.batch_size, settings.compile)
-    rate = extractor.extract(checked, outcome)
-    if outcome.done or outcome.reused:
-        space.declare(recipe, "chosen")
+    # It is declared first, so that `status` can name a run that was stopped, and how to resume it.
+    space.declare(recipe, "chosen", flags=(flags := _flags(space, settings, recipe, tiling.recipe)))
+    try:
+        rate = extractor.extract(slides, outcome)
+    except WsipipeError:
+        if not stems(outcome.path, ".h5"):  # a mistyped encoder leaves nothing behind
+            space.withdraw(recipe)
+        raise
+    space.declare(recipe, "chosen", flags=flags)  # in case a shard that failed has withdrawn it
 
-    outcome.lines.append(f"Slides: {outcome.tally()}. Features of {encoder.name} in {outcome.path}")
+    outcome.lines.append(f"Slides: {outcome.tally()}. Features of {recipe.encoder.name} in {outcome.path}")
     if recipe.tiling != tiling.recipe:
-        outcome.lines.append(f"The patches are {recipe.tiling.size_px} px, which {encoder.name} was made for.")
+        outcome.lines.append(f"The patches are {recipe.tiling.size_px} px, which {recipe.encoder.name} was made for.")
     outcome.lines += [rate] if rate else []
     outcome.name_all("Left out for want of patches; `wsipipe status` says why", untiled)
+    has_rivals = sum(file.origin != "derived" for file in space.feature_sets().values()) > 1
+    outcome.next_command = "wsipipe train" + f" --features {shlex.quote(recipe.name)}" * has_rivals
     return outcome
+
+
+def _feature_recipe(
+    space: Workspace, settings: ExtractSettings, tiling: RecipeFile[TilingRecipe], weights: Path | None
+) -> FeatureRecipe:
+    encoder, weights_hash = encoder_recipe(settings.encoder), remembered_hash(space, weights) if weights else None
+    recipe = FeatureRecipe(
+        grid_for_encoder(tiling, encoder.name), encoder, settings.precision, settings.icc, weights_hash
+    )
+    return (earlier_recipe(space, recipe, weights) if weights else None) or recipe
+
+
+def _flags(space: Workspace, settings: ExtractSettings, recipe: FeatureRecipe, tiling: TilingRecipe) -> list[str]:
+    has_rivals = sum(file.origin != "derived" for file in space.tilings().values()) > 1
+    flags = extract_flags(recipe, settings.weights and as_text(settings.weights))
+    return flags + ["--tiling", tiling.name] * has_rivals + ["--gpu"] * settings.gpu
+
+
+def _split_by_patches(
+    space: Workspace, tiling: TilingRecipe, slides: list[KnownSlide]
+) -> tuple[list[KnownSlide], list[str]]:
+    """The slides that have patches or may yet get some, and the ids of the others."""
+    tiles = tile_results(space.folder(tiling))
+    files, usable, untiled = set(os.listdir(tiles.folder)), [], []  # noqa: PTH208 - far quicker than Path objects
+    for slide in slides:
+        was_given = any(file_name(slide.slide_id, suffix) in files for suffix in (".h5", ".jpg", ".failed"))
+        if was_given and slide.record.fingerprint and tiling_obstacle([tiles], slide.record).is_waiting:
+            usable.append(slide)
+        else:
+            untiled.append(slide.slide_id)
+    return usable, untiled

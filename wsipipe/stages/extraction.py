@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from wsipipe.errors import WsipipeError
-from wsipipe.recipes import FeatureRecipe
-from wsipipe.stages.intake import KnownSlide
+from wsipipe.recipes import FeatureRecipe, same_weights
+from wsipipe.stages.freshness import KnownSlide
 from wsipipe.stages.tiling import Tiler
 from wsipipe.workspace.batch import Outcome
+from wsipipe.workspace.hashes import remembered_hash
 from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.records import FeatureHeader
 from wsipipe.workspace.results import ResultFolder
@@ -40,12 +41,9 @@ class Extractor:
                 digests.add(header.weights_digest)
             else:
                 stale.append(slide)
-        self._require_same_weights(digests, f"The features in {features.folder}")
+        self.require_same_weights(digests)
         tiling = Outcome(self.workspace.folder(self.recipe.tiling), failed=outcome.failed)
         tiled = Tiler(self.workspace, self.recipe.tiling, self.threads).tile(stale, tiling)
-        for slide in stale:
-            if slide.slide_id in outcome.failed:
-                features.write_failure(slide.record, outcome.failed[slide.slide_id])
         if not tiled:
             return None
         if self.recipe.weights_file and not self.weights:
@@ -59,16 +57,24 @@ class Extractor:
         hardware = Hardware(find_devices(self.gpu), self.threads, self.batch_size, self.compile_model)
         with torch_threads(self.threads):
             backbone = load_backbone(self.recipe.encoder, self.weights)
-            self._require_same_weights({backbone.weights_digest, *digests}, f"The weights of {backbone.name}")
+            self.require_same_weights({backbone.weights_digest, *digests}, f"The weights of {backbone.name}")
             return Encoding(self.recipe, backbone, hardware, tiling.path, features.folder).run(tiled, outcome)
 
-    def _require_same_weights(self, digests: set[str | None], subject: str) -> None:
-        if self.required_digest and digests - {self.required_digest}:
+    def require_fitting_weights(self) -> None:
+        """Refuse a file of weights that is not the model's, even where every slide already has its features."""
+        if self.weights and remembered_hash(self.workspace, self.weights) != self.recipe.weights_file:
+            from wsipipe.encoders.weights import read_weights, weights_digest
+
+            self.require_same_weights({weights_digest(read_weights(self.weights))}, f"The weights in {self.weights}")
+
+    def require_same_weights(self, digests: set[str | None], subject: str = "") -> None:
+        if self.required_digest and not same_weights([self.required_digest, *digests]):
+            subject = subject or f"The features in {self.features.folder}"
             raise WsipipeError(
                 f"{subject} do not match the model: weights_digest differs from {self.required_digest}. "
-                "Give the weights that it was trained with, by --weights and in a new --workspace."
+                "Give the weights that it was trained with by --weights; if those are they, use a new --workspace."
             )
-        if len(digests) > 1:
+        if not same_weights(digests):
             raise WsipipeError(
                 f"{self.features.folder} would mix two sets of encoder weights: weights_digest differs. "
                 "Restore the earlier weights, or delete that folder to extract everything again."

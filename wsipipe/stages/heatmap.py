@@ -10,28 +10,26 @@ from typing import Any
 from msgspec.structs import replace
 
 from wsipipe.cohort.tables import csv_text
-from wsipipe.errors import UsageError
+from wsipipe.names import slide_id_of
 from wsipipe.recipes import ImportedRecipe, digest
 from wsipipe.resources import cpu_allowance
 from wsipipe.results import counted, format_number
 from wsipipe.settings import Config, HeatmapSettings, overlap_px
-from wsipipe.slides.discovery import find_slides, slide_id_of
+from wsipipe.slides.fingerprint import whole_hash
 from wsipipe.stages.context import PathLike, SlidePaths, as_paths, open_workspace, require_gpu
+from wsipipe.stages.currency import Sources
 from wsipipe.stages.drawing import Drawing
-from wsipipe.stages.intake import AnnotationFolder, fingerprint_of
+from wsipipe.stages.intake import AnnotationFolder
 from wsipipe.stages.model import find_model
 from wsipipe.stages.placement import place, require_coordinates
-from wsipipe.stages.scoring import Scoring, Subject, describe_predictions
-from wsipipe.workspace.arrays import read_header
-from wsipipe.workspace.batch import Outcome, for_each_slide, in_shard
+from wsipipe.stages.scoring import Scoring, Subject
+from wsipipe.workspace.batch import Outcome, for_each_slide
 from wsipipe.workspace.features import FeatureFile, FeatureSet
-from wsipipe.workspace.files import stems, write_bytes
-from wsipipe.workspace.predictions import HeatmapHeader
-from wsipipe.workspace.results import ResultFolder, rebuild
+from wsipipe.workspace.files import write_bytes
+from wsipipe.workspace.predictions import LOCALISATION_FILE, HeatmapHeader, heatmap_results, read_drawn
+from wsipipe.workspace.results import rebuild
 
-_OTHER_FILES = (".png", ".geojson", ".ome.zarr")
 _PIXELS_IN_FLIGHT = 40_000_000
-_LOCALISATION_FILE = "localisation.csv"
 
 
 def heatmap(
@@ -42,15 +40,16 @@ def heatmap(
     settings = configured.settings(HeatmapSettings, options)
     require_gpu(settings.gpu)
     model = find_model(space, configured, settings.model, settings.gpu, settings.threads)
-    scoring, paths = Scoring(space, model), as_paths(slides)
+    scoring, paths = Scoring(space, model, settings.features), as_paths(slides)
+    scoring.refuse_unusable(settings, ["weights", "roi", "overlap"])
     annotations = AnnotationFolder(settings.annotations, "--annotations") if settings.annotations else None
     for path in paths:  # a bag without coordinates may well have no slide either
         if not path.exists() and (file := scoring.stored(slide_id_of(path.name.removesuffix(".pt"))).file):
             require_coordinates(file)
-    results = ResultFolder(space.heatmaps_folder(model.name), HeatmapHeader)
+    results = heatmap_results(space.heatmaps_folder(model.name))
     outcome = Outcome(results.folder, next_command="wsipipe view")
-    found = in_shard(find_slides(paths)[0], None if model.card.cohort.pooled else settings.shard)
-    subjects = scoring.gather(scoring.take_in(found, settings, outcome), {}, settings.shard)
+    subjects = scoring.take_in(paths, None if model.card.cohort.pooled else settings.shard, settings, outcome)
+    subjects = scoring.gather(subjects, shard=settings.shard)
     subjects = scoring.with_features(subjects, settings, configured, outcome)
     finer = _finer_features(scoring, subjects, settings, configured, outcome)
     subjects = [subject for subject in subjects if subject.slide_id not in outcome.failed]
@@ -62,10 +61,10 @@ def heatmap(
         assert subject.slide and subject.file
         file = finer.get(subject.slide_id, subject.file)
         outline = annotations.file_of(subject.name) if annotations else None
-        inputs = (file.header.key, subject.slide.record.key(results.folder), outline and fingerprint_of(outline))
+        inputs = (file.header.key, subject.slide.record.key(results.folder), outline and whole_hash(outline))
         key = digest(scoring.key(subject), settings.picture_px, inputs)
-        stored = read_header(results.path(subject.slide_id), HeatmapHeader, key)
-        if stored and all(results.path(subject.slide_id, suffix).exists() for suffix in _OTHER_FILES):
+        stored = results.header(subject.slide_id, key)
+        if stored and stored.prediction.labelled == subject.labelled and results.is_intact(subject.slide_id, stored):
             return stored, True
         placed = place(subject.slide, file)
         with ThreadPoolExecutor(1) as beside:  # decoding overlaps the first slide's import of torch
@@ -74,15 +73,17 @@ def heatmap(
                 prediction, maps = scoring.explain(subject, finer.get(subject.slide_id))
         return drawing.write(key, placed, thumbnail.result(), prediction, maps, outline), False
 
-    headers = []
+    headers, scored = [], []
     for subject, (header, reused) in for_each_slide("Drawing", subjects, draw, outcome, workers):
         outcome.count(subject.slide_id, reused=reused)
         headers.append(header)
+        scored.append((subject, header.prediction))
     where = results.path(headers[0].prediction.slide_id, ".png") if len(headers) == 1 else results.folder
-    describe_predictions(model, [header.prediction for header in headers], f"Heatmaps in {where}", outcome)
+    scoring.describe(scored, f"Heatmaps in {where}", outcome)
+    if annotations or (results.folder / LOCALISATION_FILE).exists():
+        rebuild(results.folder, lambda: _write_localisation(scoring, results.folder))
     if annotations:
-        rebuild(results.folder, lambda: _write_localisation(results, model.card.key))
-        _describe_localisation(headers, results.folder / _LOCALISATION_FILE, outcome)
+        _describe_localisation(headers, results.folder / LOCALISATION_FILE, outcome)
     return outcome
 
 
@@ -90,10 +91,8 @@ def _finer_features(
     scoring: Scoring, subjects: Sequence[Subject], settings: HeatmapSettings, config: Config, outcome: Outcome
 ) -> dict[str, FeatureFile]:
     recipe = scoring.features.recipe
-    if not settings.overlap:
+    if settings.overlap is None or isinstance(recipe, ImportedRecipe):
         return {}
-    if isinstance(recipe, ImportedRecipe):
-        raise UsageError("--overlap needs new features, and this model was trained on imported ones. Leave it out.")
     recipe = replace(
         recipe, tiling=replace(recipe.tiling, overlap_px=overlap_px(settings.overlap, recipe.tiling.size_px))
     )
@@ -102,14 +101,14 @@ def _finer_features(
     return {slide.slide_id: file for slide in slides if (file := finer.file(slide.slide_id, slide.record))}
 
 
-def _write_localisation(results: ResultFolder[HeatmapHeader], model_key: str) -> None:
-    headers = (read_header(results.path(slide_id), HeatmapHeader) for slide_id in stems(results.folder, ".h5"))
+def _write_localisation(scoring: Scoring, folder: Path) -> None:
+    scored = {header.prediction.slide_id: header for header in read_drawn(folder) if header.localisation}
+    predictions = (header.prediction for header in scored.values())
     rows = [
-        {"slide_id": header.prediction.slide_id, **{f"{name}_auc": auc for name, auc in header.localisation.items()}}
-        for header in headers
-        if header and header.localisation and header.prediction.model_key == model_key
+        {"slide_id": one.slide_id, **{f"{name}_auc": auc for name, auc in scored[one.slide_id].localisation.items()}}
+        for one in Sources(scoring.space).current(scoring.model.card, scoring.attribution, predictions)
     ]
-    write_bytes(results.folder / _LOCALISATION_FILE, csv_text(rows).encode())
+    write_bytes(folder / LOCALISATION_FILE, csv_text(rows).encode())
 
 
 def _describe_localisation(headers: list[HeatmapHeader], table: Path, outcome: Outcome) -> None:

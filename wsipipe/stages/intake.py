@@ -3,24 +3,27 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from wsipipe.errors import SlideError
+from wsipipe.errors import SlideError, WsipipeError
+from wsipipe.names import name_as_text, slide_id_of
+from wsipipe.reading import Watchdog, regular_file_status
 from wsipipe.resources import cpu_allowance
 from wsipipe.settings import ScoreSettings, TileSettings
-from wsipipe.slides.discovery import FoundSlide, find_slides, slide_id_of
-from wsipipe.slides.fingerprint import fingerprint
+from wsipipe.slides.discovery import UNLISTED, FoundSlide, find_slides
+from wsipipe.slides.fingerprint import Stamp, fingerprint, stamp
 from wsipipe.stages.context import existing
+from wsipipe.stages.freshness import KnownSlide, forget_scores, reconciled, stamp_all
 from wsipipe.workspace.batch import Outcome, for_each_slide
 from wsipipe.workspace.files import write_bytes
+from wsipipe.workspace.hashes import remembered_hash
 from wsipipe.workspace.layout import Workspace
-from wsipipe.workspace.records import SlideFacts, SlideRecord, path_hints, read_record, read_records, write_record
-
-if TYPE_CHECKING:
-    from wsipipe.slides.slide import Slide
+from wsipipe.workspace.records import VARIANT_SUFFIX, SlideRecord, path_hints, read_record, read_records, write_record
 
 _ANNOTATION_SUFFIXES = (".geojson", ".json", ".xml")
 
@@ -41,143 +44,193 @@ class AnnotationFolder:
         return paths[0] if paths else None
 
 
-def fingerprint_of(path: Path) -> str:
-    try:
-        return fingerprint(path)
-    except OSError as error:
-        raise SlideError(f"{path} cannot be read ({error.strerror}). Check its path and permissions.") from error
-
-
-def examined(record: SlideRecord, slide: "Slide") -> SlideRecord:
-    facts = SlideFacts(slide.scanner, slide.size_px, slide.bounds_px, *slide.resolution, slide.has_icc_profile)
-    return replace(record, facts=facts)
+def discover(paths: Sequence[Path], outcome: Outcome) -> tuple[list[FoundSlide], list[str]]:
+    """As `find_slides`. A folder that cannot be listed is a failure, since slides may be missing for it."""
+    found, skipped = find_slides(paths)
+    for line in skipped:
+        if UNLISTED in line:
+            outcome.failed[line.rpartition(" (")[0]] = f"Passed over {line}. Check its permissions and its mount."
+    return found, [line for line in skipped if UNLISTED not in line]
 
 
 class Intake:
-    """Builds records for slide files. Slides from `tile` join the cohort; those from other commands stay outside."""
+    """Builds records for slide files. Slides from `tile` join the cohort; those from other commands stay outside.
+
+    A slide keeps its regions and its row of --mpp-sheet until that option is given again.
+    """
 
     def __init__(self, workspace: Workspace, settings: TileSettings | ScoreSettings) -> None:
         self._workspace, self._settings = workspace, settings
-        self.for_cohort = isinstance(settings, TileSettings)
-        self.regions = AnnotationFolder(settings.roi, "--roi") if settings.roi else None
+        self._for_cohort = isinstance(settings, TileSettings)
+        self._regions = AnnotationFolder(settings.roi, "--roi") if settings.roi else None
         # Slides whose file, resolution or regions differ from those in their record
         self.changed: list[str] = []
-        self.sheet_mpps: dict[str, float] = {}
+        self._taken: list[SlideRecord] = []
+        self._sheet_mpps: dict[str, float] = {}
         if settings.mpp_sheet:
             from wsipipe.cohort.slide_mpp import read_slide_mpp
 
-            self.sheet_mpps = read_slide_mpp(existing(settings.mpp_sheet, "--mpp-sheet"))
+            self._sheet_mpps = read_slide_mpp(existing(settings.mpp_sheet, "--mpp-sheet"))
 
-    def take_in(self, found: Sequence[FoundSlide], outcome: Outcome) -> dict[str, "KnownSlide"]:
+    def take_in(self, found: Sequence[FoundSlide], outcome: Outcome) -> dict[str, KnownSlide]:
         """Store a record for each file that can be read, and return the slides by their files' ids."""
+        stamps = dict(filter(None, stamp_all(found, attrgetter("path"))))
 
         def take(file: FoundSlide) -> KnownSlide:
-            record, stored = self._identify(file)
-            if record != stored:
-                write_record(self._workspace, record)
-            if stored and stored.facts and stored.key(Path()) != record.key(Path()):
-                self.changed.append(record.slide_id)
-            return KnownSlide(self._workspace, record, file.path)
+            now = stamps.get(file.path) or stamp(file.path)
+            record = self._for_tiling(file, now) if self._for_cohort else self._for_scoring(file, now)
+            return KnownSlide(self._workspace, record, file.path, now)
 
         self._workspace.create()
-        taken = for_each_slide("Checking", found, take, outcome, self._settings.threads or cpu_allowance())
-        return {file.slide_id: slide for file, slide in taken}
+        threads = self._settings.threads or cpu_allowance()
+        slides = {file.slide_id: slide for file, slide in for_each_slide("Checking", found, take, outcome, threads)}
+        forget_scores(self._workspace, self.changed)
+        self._taken += [slide.record for slide in slides.values()]
+        return slides
 
-    def _identify(self, found: FoundSlide) -> tuple[SlideRecord, SlideRecord | None]:
-        """Return the slide's record as it should now be, and as it is stored."""
-        content = fingerprint_of(found.path)
+    def _for_tiling(self, found: FoundSlide, now: Stamp) -> SlideRecord:
+        stored = record = read_record(self._workspace, found.slide_id)
+        if stored and self._is_another_slide(stored, found.path):
+            self._require_replaced(stored, found)
+            record = stored if stored.in_cohort else None
+        current = self._current(record or self._unseen(found.slide_id), found.path, now)
+        return self._store(self._with_options(replace(current, in_cohort=True), found.slide_id), stored)
+
+    def _for_scoring(self, found: FoundSlide, now: Stamp) -> SlideRecord:
         slide_id, stored = found.slide_id, read_record(self._workspace, found.slide_id)
-        if stored and stored.fingerprint != content:
-            if self.for_cohort:
-                self._require_replaced(stored, found)
-            elif stored.in_cohort or (stored.facts and stored.paths[0] != str(found.path)):
-                slide_id = f"{slide_id}~{content[:8]}"
-                stored = read_record(self._workspace, slide_id)
-        hints = path_hints(self._workspace, found.path)
-        record = stored or SlideRecord(slide_id=slide_id, fingerprint=content, paths=hints, in_cohort=False)
-        if record.in_cohort and not self.for_cohort and record.resolution[0]:
-            # Drawing or predicting a cohort slide must not outdate the features that a model was trained on.
-            return record if record.locate(self._workspace) else replace(record, paths=hints), stored
-        sheet_mpp, regions = self.sheet_mpps.get(found.slide_id), self._store_regions(found.slide_id)
-        if not self.for_cohort:
-            sheet_mpp, regions = sheet_mpp or record.sheet_mpp, regions or record.regions
+        if stored and stored.in_cohort and (own := self._cohort_record(stored, found.path, now)):
+            return self._adjusted(own)
+        if stored and (stored.in_cohort or (stored.facts and self._is_another_slide(stored, found.path))):
+            slide_id = f"{slide_id}~{fingerprint(found.path)[:8]}"
+            stored = read_record(self._workspace, slide_id)
+        current = self._current(stored or self._unseen(slide_id), found.path, now)
+        return self._store(self._with_options(current, found.slide_id), stored)
+
+    def _cohort_record(self, stored: SlideRecord, path: Path, now: Stamp) -> SlideRecord | None:
+        """The cohort slide's record if this file is that slide, or has replaced it."""
+        if self._is_at(stored, path):
+            return self._store(self._current(stored, path, now), stored)
+        if fingerprint(path) != stored.fingerprint:
+            return None
+        current = reconciled(self._workspace, stored, path, now, partial(remembered_hash, self._workspace))
+        if current.inputs != stored.inputs:
+            return None
+        has_moved = stored.locate(self._workspace) is None
+        return self._store(replace(current, paths=path_hints(self._workspace, path)), stored) if has_moved else stored
+
+    def _adjusted(self, own: SlideRecord) -> SlideRecord:
+        """Other regions or another resolution make a slide of its own, and leave the training features alone."""
+        if not (self._regions or self._sheet_mpps or self._settings.slide_mpp):
+            return own
+        given = self._with_options(own, own.slide_id)
+        given = replace(given, sheet_mpp=given.sheet_mpp or own.sheet_mpp, regions=given.regions or own.regions)
+        if own.resolution[0] is None:  # it has no results yet
+            own = self._store(replace(given, regions=own.regions), own)
+        if given.inputs == own.inputs:
+            return own
+        variant = replace(given, slide_id=own.slide_id + VARIANT_SUFFIX, in_cohort=False)
+        return self._store(variant, read_record(self._workspace, variant.slide_id))
+
+    @staticmethod
+    def _unseen(slide_id: str) -> SlideRecord:
+        return SlideRecord(slide_id=slide_id, fingerprint="", paths=("", ""), in_cohort=False, predates_hashes=False)
+
+    def _current(self, record: SlideRecord, path: Path, now: Stamp) -> SlideRecord:
+        return replace(reconciled(self._workspace, record, path, now), paths=path_hints(self._workspace, path))
+
+    def _is_at(self, record: SlideRecord, path: Path) -> bool:
+        if record.paths[0] == name_as_text(str(path)):
+            return True
+        known = record.locate(self._workspace)
+        return known is not None and known.samefile(path)
+
+    def _is_another_slide(self, stored: SlideRecord, path: Path) -> bool:
+        return not self._is_at(stored, path) and fingerprint(path) != stored.fingerprint
+
+    def _with_options(self, record: SlideRecord, name: str) -> SlideRecord:
         return replace(
             record,
-            fingerprint=content,
-            paths=hints,
-            in_cohort=record.in_cohort or self.for_cohort,
-            facts=record.facts if record.fingerprint == content else None,
-            sheet_mpp=sheet_mpp,
+            sheet_mpp=self._sheet_mpps.get(name) if self._settings.mpp_sheet else record.sheet_mpp,
             fallback_mpp=self._settings.slide_mpp or record.fallback_mpp,
-            regions=regions,
-        ), stored
+            regions=self._store_regions(self._regions.file_of(name)) if self._regions else record.regions,
+        )
+
+    def _store(self, record: SlideRecord, stored: SlideRecord | None) -> SlideRecord:
+        if record != stored:
+            write_record(self._workspace, record)
+        if stored and stored.facts and stored.inputs != record.inputs:
+            self.changed.append(record.slide_id)
+        return record
 
     def _require_replaced(self, stored: SlideRecord, found: FoundSlide) -> None:
         old = stored.locate(self._workspace)
-        if stored.in_cohort and stored.facts and old and fingerprint_of(old) == stored.fingerprint:
+        if stored.in_cohort and stored.facts and old and fingerprint(old) == stored.fingerprint:
             raise SlideError(
                 f"{found.path} has the id {found.slide_id!r}, which the cohort's {old} already has. Rename one; "
                 "or, if it replaces the other, move the other away."
             )
 
-    def _store_regions(self, slide_id: str) -> str | None:
+    def _store_regions(self, path: Path | None) -> str | None:
         """Keep a copy, so that the slide can be tiled again under any recipe."""
-        path = self.regions.file_of(slide_id) if self.regions else None
         if path is None:
             return None
-        content = path.read_bytes()
+        content = Watchdog(path).read(lambda: regular_file_status(path) and path.read_bytes())
         copy = self._workspace.regions_folder / hashlib.sha256(content).hexdigest()[:16] / path.name
-        if not copy.exists():
+        if not (copy.exists() and copy.read_bytes() == content):
             write_bytes(copy, content)
-        return f"{copy.parent.name}/{copy.name}"
+        return name_as_text(f"{copy.parent.name}/{copy.name}")
+
+    def describe_options(self, all_found: Iterable[FoundSlide], outcome: Outcome) -> None:
+        """Say where --roi and --mpp-sheet did not apply, and where earlier ones still do."""
+        names = {file.slide_id for file in all_found}
+        outcome.name_all("Rows of --mpp-sheet that match none of these slides", sorted(self._sheet_mpps.keys() - names))
+        if self._regions:
+            outcome.name_all("No file in --roi", sorted(names - self._regions.by_slide.keys()))
+            outcome.name_all(
+                "Files in --roi that match none of these slides", sorted(self._regions.by_slide.keys() - names)
+            )
+        else:
+            outcome.name_all("An earlier --roi still holds", (one.slide_id for one in self._taken if one.regions))
+        if not self._settings.mpp_sheet:
+            outcome.name_all(
+                "An earlier --mpp-sheet still holds", (one.slide_id for one in self._taken if one.sheet_mpp)
+            )
+        adjusted = (one.slide_id for one in self._taken if one.name + VARIANT_SUFFIX == one.slide_id)
+        outcome.name_all("Cohort slides with another --roi or resolution, kept apart from the training ones", adjusted)
 
 
-class KnownSlide:
-    """A record with its file, which is opened only when needed."""
-
-    def __init__(self, workspace: Workspace, record: SlideRecord, path: Path | None = None) -> None:
-        self.workspace, self.record, self._path = workspace, record, path
-
-    @property
-    def slide_id(self) -> str:
-        return self.record.slide_id
-
-    @property
-    def path(self) -> Path:
-        if path := self._path or self.record.locate(self.workspace):
-            return path
-        raise SlideError(f"{self.record.paths[0]} is no longer there. Say where the slides are with --slides DIR.")
-
-    def open(self) -> "Slide":
-        from wsipipe.slides.slide import open_slide  # a run with nothing to do needs no image library
-
-        return open_slide(self.path)
-
-    def notice_changes(self) -> None:
-        """Bring the record up to date if the file is there and has changed."""
-        path = self._path or self.record.locate(self.workspace)
-        if path and (content := fingerprint_of(path)) != self.record.fingerprint:
-            self.record = replace(self.record, fingerprint=content, facts=None)
-            write_record(self.workspace, self.record)
-
-
-def relocate(workspace: Workspace, folder: str) -> None:
-    """Point the records at the slides in `folder` that have the same id and content."""
-    found = dict(find_slides([existing(folder, "--slides", folder=True)])[0])
+def relocate(workspace: Workspace, folder: str) -> int:
+    """Point the records at the slides in `folder` that have the same id and content. Return how many are there."""
+    found, count = dict(find_slides([existing(folder, "--slides", folder=True)])[0]), 0
     for record in read_records(workspace):
-        path = found.get(record.slide_id.partition("~")[0]) if record.slide_id not in found else found[record.slide_id]
-        if (
-            path
-            and (hints := path_hints(workspace, path)) != record.paths
-            and fingerprint_of(path) == record.fingerprint
-        ):
-            write_record(workspace, replace(record, paths=hints))
+        if path := found.get(record.name):
+            count += 1
+            hints = path_hints(workspace, path)
+            with suppress(SlideError):  # it fails by name when it is needed
+                if hints != record.paths and fingerprint(path) == record.fingerprint:
+                    write_record(workspace, replace(record, paths=hints))
+    return count
+
+
+def no_slide_there(folder: str) -> WsipipeError:
+    return WsipipeError(f"--slides {folder} holds none of the workspace's slides. Check the path.")
 
 
 def same_content(records: Iterable[SlideRecord]) -> list[str]:
     """Describe each slide that is present under several ids."""
+    opened = [record for record in records if record.facts]
     ids = defaultdict(list)
-    for record in records:
-        if record.facts:
-            ids[record.fingerprint].append(record.slide_id)
+    for slide_id, identity in identities(opened).items():
+        ids[identity].append(slide_id)
     return [" = ".join(names) for names in ids.values() if len(names) > 1]
+
+
+def identities(records: Sequence[SlideRecord]) -> dict[str, str]:
+    """What each scan is known by: its fingerprint, or its hash if a different scan has the same fingerprint."""
+    hashes: dict[str, set[str | None]] = defaultdict(set)
+    for record in records:
+        hashes[record.fingerprint] |= {record.content_hash} - {None}
+    return {
+        record.slide_id: (len(hashes[record.fingerprint]) > 1 and record.content_hash) or record.fingerprint
+        for record in records
+    }

@@ -1,7 +1,6 @@
-"""A trained model: its folder, which folds may score whom, and their combined answer."""
+"""A trained model: its folder, and its folds' combined answer."""
 
 import shlex
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -9,15 +8,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from wsipipe.cohort.kinship import Kinship
 from wsipipe.errors import WsipipeError
-from wsipipe.results import Bag
+from wsipipe.names import as_text, name_as_text
 from wsipipe.settings import Config, TrainSettings
 from wsipipe.stages.context import PathLike, open_workspace
 from wsipipe.workspace.files import read_json
 from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.models import CARD_FILE, ModelCard, read_card
-from wsipipe.workspace.predictions import Basis, Score
+from wsipipe.workspace.predictions import Score
 
 if TYPE_CHECKING:
     from wsipipe.stages.ensemble import Ensemble, Maps
@@ -27,16 +25,11 @@ class Model:
     """Needs nothing but its folder. The weights are read on first use."""
 
     def __init__(self, folder: Path, gpu: bool = False, threads: int | None = None) -> None:
-        self.folder, self.name, self._hardware = folder, folder.resolve().name, (gpu, threads)
+        self.folder, self.name, self._hardware = folder, name_as_text(folder.resolve().name), (gpu, threads)
         # The flag that picks this model in a later command, if one is needed
         self.option = ""
         self.card = read_card(folder)
         self.target = self.card.cohort.target
-        self.kinship = Kinship(self.card.cohort)
-        self._holding_out: dict[int, set[int]] = defaultdict(set)
-        for index, fold in enumerate(self.card.plan.folds):
-            for bag in fold.test:
-                self._holding_out[self.card.cohort.bags[bag].group].add(index)
 
     def __repr__(self) -> str:
         return f"Model({str(self.folder)!r})"
@@ -45,12 +38,6 @@ class Model:
     def classes(self) -> tuple[str, ...]:
         """Empty for regression and survival."""
         return self.target.classes
-
-    def folds_for(self, patients_bag: Bag | None) -> tuple[list[int], Basis]:
-        """The folds that score a slide, given its patient's bag in the training cohort, if there is one."""
-        if patients_bag and (folds := self._holding_out.get(patients_bag.group)):
-            return sorted(folds), "held out"
-        return list(range(len(self.card.results))), "trained on" if patients_bag else "new"
 
     @cached_property
     def ensemble(self) -> "Ensemble":
@@ -69,7 +56,7 @@ class Model:
                 f"{self.folder} takes features of shape [patches, {self.card.width}], not {list(features.shape)}. "
                 "Use the encoder that it was trained with."
             )
-        return self.ensemble.explain(features, self.folds_for(None)[0] if folds is None else list(folds))
+        return self.ensemble.explain(features, list(range(len(self.card.results)) if folds is None else folds))
 
 
 def find_model(
@@ -77,7 +64,8 @@ def find_model(
 ) -> Model:
     """`wanted` is a name in the workspace, or else a folder. Without it: the only model, or the configured one."""
     names, path = space.models(), Path(wanted or "").expanduser()
-    if wanted and wanted not in names and (path.exists() or path.name != wanted):
+    wanted = wanted and as_text(wanted)
+    if wanted and wanted not in names and (path.exists() or as_text(path.name) != wanted):
         model = Model(path.parent if path.name == CARD_FILE else path, gpu, threads)
         namesake = read_json(space.model_folder(model.name) / CARD_FILE, ModelCard)
         if namesake and namesake.key != model.card.key:

@@ -6,7 +6,7 @@ import numpy as np
 
 from wsipipe.errors import SlideError
 from wsipipe.slides.slide import Slide
-from wsipipe.stages.intake import KnownSlide, examined
+from wsipipe.stages.freshness import KnownSlide, mpp_of
 from wsipipe.workspace.arrays import read_arrays
 from wsipipe.workspace.features import FeatureFile
 
@@ -29,7 +29,7 @@ def require_coordinates(file: FeatureFile) -> None:
 def place(known: KnownSlide, file: FeatureFile) -> Placement:
     require_coordinates(file)
     slide, header = known.open(), file.header
-    mpp = examined(known.record, slide).resolution[0]
+    mpp = mpp_of(known.record, slide)
     if mpp is None:
         raise SlideError(f"{slide.path} has no resolution. Give its microns per pixel with --slide-mpp or --mpp-sheet.")
     if header.patch_size_um:

@@ -5,18 +5,18 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
-from wsipipe.cohort.evaluation import compare, evaluate
+from wsipipe.cohort.evaluation import evaluate
 from wsipipe.cohort.sites import audit_sites
 from wsipipe.cohort.tables import exclusions_csv
 from wsipipe.mil.config import Hyperparameters, describe
 from wsipipe.recipes import AnyFeatureRecipe, ImportedRecipe
-from wsipipe.results import Cohort, Comparison, HeldOut
+from wsipipe.results import Cohort, Comparison, HeldOut, SiteAudit
 from wsipipe.settings import SYNTHETIC_PREFIX
 from wsipipe.views.report import render_report
-from wsipipe.workspace.files import read_json, write_bytes, write_json
-from wsipipe.workspace.layout import Workspace
-from wsipipe.workspace.models import CARD_FILE, METRICS_FILE, REPORT_FILE, Metrics, ModelCard
+from wsipipe.workspace.files import write_bytes, write_json
+from wsipipe.workspace.models import EXCLUSIONS_FILE, METRICS_FILE, REPORT_FILE, Metrics, ModelCard
 
 
 def _feature_sentences(recipe: AnyFeatureRecipe, width: int) -> list[str]:
@@ -46,32 +46,24 @@ def methods_sentences(card: ModelCard) -> list[str]:
     ]
 
 
-def compare_with_others(space: Workspace, name: str, card: ModelCard) -> list[Comparison]:
-    """Paired tests against the workspace's models that had the same labels and test folds."""
-
-    def labels(cohort: Cohort) -> object:
-        return cohort.target.task, cohort.target.classes, [(bag.name, bag.value, bag.event) for bag in cohort.bags]
-
-    comparisons = []
-    for other_name in space.models():
-        other = read_json(space.model_folder(other_name) / CARD_FILE, ModelCard) if other_name != name else None
-        if other and labels(other.cohort) == labels(card.cohort):
-            comparisons.append(compare(card.cohort, card.held_out, other_name, other.held_out))
-    return list(filter(None, comparisons))
-
-
 def write_evaluation(
     folder: Path,
     name: str,
     card: ModelCard,
-    mean_features: np.ndarray | None,
+    for_audit: np.ndarray | SiteAudit | None,
     *,
     comparisons: Sequence[Comparison] = (),
     external: tuple[Cohort, HeldOut] | None = None,
 ) -> Metrics:
-    """Of the model's own folds, or of its predictions for an `external` cohort."""
+    """Of the model's own folds, or of its predictions for an `external` cohort.
+
+    `for_audit` is the bags' mean features, or an earlier audit that was made from them.
+    """
     cohort, held_out, plan = (external[0], [external[1]], None) if external else (card.cohort, card.held_out, card.plan)
-    evaluation, audit = evaluate(cohort, held_out), audit_sites(cohort, held_out, mean_features)
+    evaluation = evaluate(cohort, held_out)
+    audit = audit_sites(cohort, held_out, for_audit if isinstance(for_audit, np.ndarray) else None)
+    if audit and isinstance(for_audit, SiteAudit):
+        audit = replace(audit, site_from_features=for_audit.site_from_features, sites_compared=for_audit.sites_compared)
     page = render_report(
         name,
         cohort,
@@ -84,7 +76,7 @@ def write_evaluation(
         synthetic=any(bag.slide_ids[0].startswith(SYNTHETIC_PREFIX) for bag in (*cohort.bags, *card.cohort.bags)),
     )
     metrics = Metrics(plan.description if plan else None, evaluation, audit, list(comparisons))
-    write_bytes(folder / "exclusions.csv", exclusions_csv(cohort).encode())
+    write_bytes(folder / EXCLUSIONS_FILE, exclusions_csv(cohort).encode())
     write_bytes(folder / REPORT_FILE, page.encode())
     write_json(folder / METRICS_FILE, metrics)
     return metrics

@@ -10,8 +10,9 @@ from wsipipe.stages.extract import extract
 from wsipipe.stages.heatmap import heatmap
 from wsipipe.stages.study import find_sheet, label_and_split
 from wsipipe.stages.tile import tile
-from wsipipe.stages.train import model_name, train
+from wsipipe.stages.train import idle_settings, model_name, train
 from wsipipe.workspace.batch import Outcome
+from wsipipe.workspace.features import Obstacle
 from wsipipe.workspace.records import cohort_records
 
 
@@ -39,11 +40,16 @@ def run(
     # A mistake in the sheet should show now, and not after hours of extraction.
     records = cohort_records(space)
     usable = {record.slide_id: record.fingerprint for record in records if record.slide_id not in tiled.failed}
-    label_and_split(find_sheet(space, settings, records), settings, usable, tiled.failed)
+    obstacles = {slide_id: Obstacle(reason, is_waiting=False) for slide_id, reason in tiled.failed.items()}
+    sheet = find_sheet(space, settings, records)
+    idle_settings(sheet, *label_and_split(sheet, settings, usable, obstacles), settings, training)
     extracted = extract(**place, **extraction, tiling=tiled.path.name)
     if not (extracted.done or extracted.reused):
         raise WsipipeError(f"No slide could be extracted. {next(iter(extracted.failed.values()), '')}")
-    trained = train(**place, **training, features=extracted.path.name)
+    # Slides that failed just now are named at the end, and do not stop the run.
+    trained = train(
+        **place, **training, features=extracted.path.name, skip_missing=bool(tiled.failed or extracted.failed) or None
+    )
     gpu, threads, weights = extract_settings.gpu, settings.threads, extract_settings.weights
     drawn = heatmap(paths, **place, model=name, gpu=gpu, threads=threads, weights=weights)
     stages = (tiled, extracted, trained, drawn)

@@ -3,28 +3,32 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec.structs import replace
 
 from wsipipe.cohort.ids import id_key, tcga_patient
-from wsipipe.errors import WsipipeError
+from wsipipe.errors import UsageError, WsipipeError
 from wsipipe.recipes import AnyFeatureRecipe, FeatureRecipe, ImportedRecipe, differences, digest
 from wsipipe.resources import cpu_allowance
 from wsipipe.results import Bag
 from wsipipe.settings import Config, ExtractSettings, ScoreSettings
-from wsipipe.slides.discovery import FoundSlide
+from wsipipe.stages.attribution import Attribution, Scorers
 from wsipipe.stages.context import existing
 from wsipipe.stages.extraction import Extractor
-from wsipipe.stages.intake import Intake, KnownSlide
+from wsipipe.stages.freshness import KnownSlide
+from wsipipe.stages.intake import Intake, discover
 from wsipipe.stages.model import Model
 from wsipipe.views.verdict import BASES, verdict
 from wsipipe.workspace.bag_files import BagFiles
 from wsipipe.workspace.batch import Outcome, in_shard
 from wsipipe.workspace.features import FeatureFile, FeatureSet
+from wsipipe.workspace.files import read_json
 from wsipipe.workspace.layout import Workspace
-from wsipipe.workspace.predictions import Prediction
+from wsipipe.workspace.predictions import Prediction, prediction_key, prediction_path
+from wsipipe.workspace.records import read_record
 
 if TYPE_CHECKING:
     from wsipipe.stages.ensemble import Maps
@@ -42,20 +46,28 @@ class Subject:
     fingerprint: str
     slide: KnownSlide | None = None
     file: FeatureFile | None = None
+    # What `predict` last stored under this id
+    earlier: Prediction | None = None
     labelled: Bag | None = None
     # For a model that pools patients: every slide of this one's patient, itself included
     pool: list["Subject"] = field(default_factory=list, repr=False, compare=False)
 
 
 class Scoring:
-    def __init__(self, space: Workspace, model: Model, recipe: AnyFeatureRecipe | None = None) -> None:
-        self.space, self.model = space, model
-        self.features = FeatureSet(space, recipe or model.card.recipe.features)
-        if changes := list(differences(model.card.recipe.features, self._comparable(self.features.recipe))):
+    def __init__(self, space: Workspace, model: Model, features: str | None = None) -> None:
+        """`features` names a feature set other than the model's own."""
+        self.space, self.model, own = space, model, model.card.recipe.features
+        chosen = features and space.choose_recipe(
+            space.feature_sets(), features, flag="--features", made_by="wsipipe import DIR"
+        )
+        self._own_features, self.features = FeatureSet(space, own), FeatureSet(space, chosen.recipe if chosen else own)
+        if changes := list(differences(own, self._comparable(self.features.recipe))):
             raise WsipipeError(
                 f"The features in {self.features.folder} do not match the model {model.name}. They differ in "
                 f"{'; '.join(changes)}. Use features made like the model's."
             )
+        self.attribution = Attribution(space, model.card)
+        self._predictions = space.predictions_folder(model.name)
 
     def _comparable(self, recipe: AnyFeatureRecipe) -> AnyFeatureRecipe:
         """Another tool's files can hold the same features. What either set does not state cannot be checked."""
@@ -67,45 +79,86 @@ class Scoring:
             for name in ("encoder", "patch")
             if not (getattr(own, name) and getattr(recipe, name))
         }
-        return replace(recipe, tool=own.tool, **unstated)
+        return replace(recipe, tool=own.tool, cohort=own.cohort, **unstated)
+
+    def refuse_unusable(self, settings: ScoreSettings, names: Sequence[str]) -> None:
+        """Imported features are fixed, so options that shape features can do nothing."""
+        given = [f"--{name.replace('_', '-')}" for name in names if getattr(settings, name) is not None]
+        if given and self.features.is_imported:
+            raise UsageError(
+                f"{given[0]} needs new features, and this model was trained on imported ones. Leave it out."
+            )
 
     def stored(self, name: str, slide: KnownSlide | None = None) -> Subject:
         """A slide with the features that the workspace has for it now."""
-        if slide and isinstance(self.features.recipe, FeatureRecipe):
-            return Subject(
-                name, slide.slide_id, slide.record.fingerprint, slide, self.features.file(slide.slide_id, slide.record)
-            )
-        file = self.features.file(name)
-        return Subject(name, slide.slide_id if slide else name, file.header.fingerprint if file else "", slide, file)
+        slide_id = slide.slide_id if slide else name
+        if slide and not self.features.is_imported:
+            file, fingerprint = self.features.file(slide_id, slide.record), slide.record.fingerprint
+        else:
+            file = self.features.file(name)
+            fingerprint = file.header.fingerprint if file else ""
+        earlier = read_json(prediction_path(self._predictions, slide_id), Prediction)
+        if self._is_taken_by_another_set(name, fingerprint, earlier):
+            slide_id = f"{name}~{digest(self.features.folder.name)[:8]}"
+            earlier = read_json(prediction_path(self._predictions, slide_id), Prediction)
+        return Subject(name, slide_id, fingerprint, slide, file, earlier)
 
-    def take_in(self, found: Sequence[FoundSlide], settings: ScoreSettings, outcome: Outcome) -> list[Subject]:
-        slides = Intake(self.space, settings).take_in(found, outcome)
+    def _is_taken_by_another_set(self, name: str, fingerprint: str, earlier: Prediction | None) -> bool:
+        if self.features.folder == self._own_features.folder:
+            return False
+        if namesake := self._own_features.file(name, verify=False):
+            return namesake.header.fingerprint != fingerprint
+        return bool(earlier and earlier.features not in ("", self.features.folder.name))
+
+    def take_in(
+        self, paths: Sequence[Path], shard: str | None, settings: ScoreSettings, outcome: Outcome
+    ) -> list[Subject]:
+        found, intake = discover(paths, outcome)[0], Intake(self.space, settings)
+        slides = intake.take_in(in_shard(found, shard), outcome)
+        intake.describe_options(found, outcome)
         return [self.stored(name, slide) for name, slide in slides.items()]
 
-    def patients_bag(self, subject: Subject) -> Bag | None:
-        given = subject.labelled.case_id if subject.labelled and not subject.labelled.case_is_assumed else None
-        return self.model.kinship.patients_bag(subject.name, subject.fingerprint, given)
+    def scorers(self, subject: Subject) -> Scorers:
+        return self.attribution.scorers(subject.name, subject.fingerprint, subject.labelled)
 
-    def gather(self, subjects: Sequence[Subject], labels: Mapping[str, Bag], shard: str | None) -> list[Subject]:
-        """Attach labels, pool patients if the model does, and return the subjects of this shard."""
+    def gather(
+        self, subjects: Sequence[Subject], labels: Mapping[str, Bag] | None = None, shard: str | None = None
+    ) -> list[Subject]:
+        """Attach labels, pool patients if the model does, and return the subjects of this shard.
+
+        Without `labels`, a slide keeps the label that `predict` was last given for it.
+        """
         pools: dict[object, list[Subject]] = defaultdict(list)
         for subject in subjects:
-            own = self.model.kinship.own_bag(subject.name, subject.fingerprint)
-            subject.labelled = labels.get(subject.name) or own
+            known = self.attribution.label(
+                subject.name, subject.fingerprint, subject.earlier if labels is None else None
+            )
+            subject.labelled = (labels or {}).get(subject.name) or known
             if self.model.card.cohort.pooled:
-                bag = self.patients_bag(subject) or subject.labelled
-                patient = id_key(bag.case_id) if bag else tcga_patient(subject.name) or (subject.slide_id,)
-                subject.pool = pools[patient]
+                subject.pool = pools[self._patient(subject)]
                 subject.pool.append(subject)
         for pool in pools.values():
             self._add_cohort_slides(pool)
         return in_shard(subjects, shard, lambda subject: subject.name)
 
+    def _patients_bag(self, subject: Subject) -> Bag | None:
+        """A guess is enough to choose the folds, but not to pool one slide with another's."""
+        kin = self.scorers(subject).kin
+        is_cohort_slide = bool(subject.slide and subject.slide.record.in_cohort)
+        return kin.bags[0] if kin.bags and (is_cohort_slide or not kin.is_guess) else None
+
+    def _patient(self, subject: Subject) -> object:
+        bag = self._patients_bag(subject)
+        case_id = bag.case_id if bag else self.attribution.case_id(subject.name, subject.fingerprint, subject.labelled)
+        return id_key(case_id) if case_id else tcga_patient(subject.name) or (subject.slide_id,)
+
     def _add_cohort_slides(self, pool: list[Subject]) -> None:
-        if bag := self.patients_bag(pool[0]):
-            present = {subject.fingerprint for subject in pool}
-            others = (self.stored(slide_id) for slide_id in bag.slide_ids)
-            pool += [other for other in others if other.fingerprint in set(bag.fingerprints) - present]
+        if bag := self._patients_bag(pool[0]):
+            present = {known for subject in pool for known in (subject.fingerprint, subject.slide_id)}
+            for slide_id, fingerprint in zip(bag.slide_ids, bag.fingerprints, strict=True):
+                record = None if self.features.is_imported else read_record(self.space, slide_id)
+                other = self.stored(slide_id, KnownSlide(self.space, record) if record else None)
+                pool += [other] if other.fingerprint == fingerprint and not present & {slide_id, fingerprint} else []
         pool.sort(key=lambda subject: subject.name)
 
     def extractor(self, recipe: FeatureRecipe, settings: ScoreSettings, config: Config) -> Extractor:
@@ -121,34 +174,41 @@ class Scoring:
         """Extract what is missing, and return the subjects that then have features."""
         if isinstance(recipe := self.features.recipe, FeatureRecipe):
             needed = {member.slide_id: member for subject in subjects for member in subject.pool or [subject]}
-            slides = [member.slide for member in needed.values() if member.slide]
-            self.extractor(recipe, settings, config).extract(
-                slides, Outcome(self.features.folder, failed=outcome.failed)
-            )
-            for slide in slides:
+            missing = [member.slide for member in needed.values() if member.slide and not member.file]
+            extractor = self.extractor(recipe, settings, config)
+            extractor.require_same_weights({one.file.header.weights_digest for one in needed.values() if one.file})
+            if missing:
+                extractor.extract(missing, Outcome(self.features.folder, failed=outcome.failed))
+            elif settings.weights:
+                extractor.require_fitting_weights()
+            for slide in missing:
                 needed[slide.slide_id].file = self.features.file(slide.slide_id, slide.record)
         for subject in subjects:
             if subject.file is None:
                 outcome.failed.setdefault(
                     subject.slide_id,
-                    f"{self.features.folder} has no features of {subject.name}, and {self.model.name} was trained on "
-                    "imported ones. Make them with the same tool and settings, and run `wsipipe import`.",
+                    f"{self.features.folder} has no sound features of {subject.name}, and {self.model.name} was "
+                    "trained on imported ones. Make them with the same tool and settings, and run `wsipipe import`.",
                 )
         return [subject for subject in subjects if subject.file]
 
     @staticmethod
-    def files(subject: Subject) -> list[FeatureFile]:
-        return [member.file for member in subject.pool or [subject] if member.file]
+    def members(subject: Subject) -> list[Subject]:
+        """The slides that are scored as one bag."""
+        return [member for member in subject.pool or [subject] if member.file]
+
+    def files(self, subject: Subject) -> list[FeatureFile]:
+        return [member.file for member in self.members(subject) if member.file]
 
     def key(self, subject: Subject) -> str:
-        files = [file.header.key for file in self.files(subject)]
-        return digest(self.model.card.key, self.model.folds_for(self.patients_bag(subject)), files)
+        folds, basis, _ = self.scorers(subject)
+        return prediction_key(self.model.card.key, folds, basis, [file.header.key for file in self.files(subject)])
 
     def explain(self, subject: Subject, finer: FeatureFile | None = None) -> tuple[Prediction, "Maps"]:
         """The maps are of the slide's own patches, or of `finer` ones. The score never depends on `finer`."""
         from wsipipe.stages.ensemble import Maps
 
-        files, (folds, basis) = self.files(subject), self.model.folds_for(self.patients_bag(subject))
+        files, (folds, basis, _) = self.files(subject), self.scorers(subject)
         score, maps = self.model.explain(BagFiles([files]).read(0), folds)
         if finer:
             maps = self.model.explain(BagFiles([[finer]]).read(0), folds)[1]
@@ -156,20 +216,36 @@ class Scoring:
             ends = np.cumsum([0, *(file.header.patch_count for file in files)])
             at = next(index for index, file in enumerate(files) if file is subject.file)
             maps = Maps(*(values[ends[at] : ends[at + 1]] for values in maps))
-        path = subject.slide.record.paths[0] if subject.slide else ""
-        return Prediction(
-            self.key(subject), self.model.card.key, subject.slide_id, path, basis, score, subject.labelled
-        ), maps
+        prediction = Prediction(
+            key=self.key(subject),
+            model_key=self.model.card.key,
+            slide_id=subject.slide_id,
+            path=subject.slide.record.paths[0] if subject.slide else "",
+            basis=basis,
+            score=score,
+            labelled=subject.labelled,
+            features=self.features.folder.name,
+            members=[one.name if self.features.is_imported else one.slide_id for one in self.members(subject)],
+        )
+        return prediction, maps
 
-
-def describe_predictions(model: Model, predictions: Sequence[Prediction], where: str, outcome: Outcome) -> None:
-    for one in predictions if len(predictions) <= _VERDICTS_SHOWN else ():
-        answer = verdict(model.target, one.score.scores, one.score.class_shares)
-        outcome.lines.append(f"{one.slide_id}: {answer}; {BASES[one.basis]}")
-    outcome.lines.append(f"Slides: {outcome.tally()}. {where}")
-    trained_on = (one.slide_id for one in predictions if one.basis == "trained on")
-    outcome.name_all("The model trained on these slides or their patients, so their scores flatter it", trained_on)
-    unlike = (one.slide_id for one in predictions if one.score.novelty > 1)
-    outcome.name_all("Unlike the training set, so not to be trusted", unlike)
-    if outcome.next_command and model.option:
-        outcome.next_command += f" {model.option}"
+    def describe(self, scored: Sequence[tuple[Subject, Prediction]], where: str, outcome: Outcome) -> None:
+        """Put the verdicts and the tally before the outcome's other lines, and the cautions after them."""
+        model, predictions = self.model, [prediction for _, prediction in scored]
+        verdicts = [
+            f"{one.slide_id}: {verdict(model.target, one.score.scores, one.score.class_shares)}; {BASES[one.basis]}"
+            for one in (predictions if len(predictions) <= _VERDICTS_SHOWN else ())
+        ]
+        outcome.lines[:0] = [*verdicts, f"Slides: {outcome.tally()}. {where}"]
+        guessed = (subject.slide_id for subject, _ in scored if self.scorers(subject).kin.is_guess)
+        outcome.name_all(
+            "Named like a training slide or patient, so taken for that patient; "
+            "a case_id in `predict --labels` settles it",
+            guessed,
+        )
+        trained_on = (one.slide_id for one in predictions if one.basis == "trained on")
+        outcome.name_all("The model trained on these slides or their patients, so their scores flatter it", trained_on)
+        unlike = (one.slide_id for one in predictions if one.score.novelty > 1)
+        outcome.name_all("Unlike the training set, so not to be trusted", unlike)
+        if outcome.next_command and model.option:
+            outcome.next_command += f" {model.option}"

@@ -1,13 +1,14 @@
 """One slide's tissue and patch grid, with their preview and outline."""
 
 import logging
-import math
 from pathlib import Path
 
 import cv2
 import numpy as np
+from msgspec.structs import replace
 
 from wsipipe.errors import SlideError
+from wsipipe.names import as_system
 from wsipipe.recipes import TilingRecipe
 from wsipipe.slides.focus import MIN_SHARPNESS, sharpness
 from wsipipe.slides.grid import footprint, patches_on_tissue
@@ -16,26 +17,26 @@ from wsipipe.slides.regions import apply_regions, outline_geojson
 from wsipipe.slides.slide import Slide, resizer
 from wsipipe.slides.tissue import find_tissue
 from wsipipe.slides.windows import read_blocks
+from wsipipe.stages.freshness import KnownSlide
 from wsipipe.views.preview import draw_preview
-from wsipipe.workspace.arrays import read_arrays
+from wsipipe.workspace.arrays import checksum, read_arrays
 from wsipipe.workspace.files import atomic, write_bytes
-from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.records import SlideRecord, TileHeader
-from wsipipe.workspace.results import ResultFolder
+from wsipipe.workspace.results import tile_results
 
 log = logging.getLogger(__name__)
 
 MAX_PATCHES = 2_000_000
 MAX_DAMAGED_SHARE = 0.05
-_MAX_GRID_CELLS = 10 * MAX_PATCHES
 _MAX_UPSAMPLING = 1.5
 
 
 def _usable_mpp(slide: Slide, record: SlideRecord, recipe: TilingRecipe) -> float:
     mpp, source = record.resolution
     if mpp is None:
+        cause = slide.resolution.doubt or "it states no usable pixel size or objective"
         raise SlideError(
-            f"{slide.path} has no resolution: {slide.resolution.doubt or 'it states no pixel size or objective'}. "
+            f"{slide.path} has no resolution: {cause}. "
             "Give its microns per pixel with --slide-mpp, or for each slide with --mpp-sheet."
         )
     if mpp > _MAX_UPSAMPLING * recipe.mpp:
@@ -63,13 +64,13 @@ def _in_focus(slide: Slide, coords: np.ndarray, size_level0_px: int, recipe: Til
     return sharp
 
 
-def segment(workspace: Workspace, recipe: TilingRecipe, record: SlideRecord, slide: Slide, threads: int) -> TileHeader:
+def segment(known: KnownSlide, recipe: TilingRecipe, slide: Slide, threads: int) -> TileHeader:
     """Write the slide's coordinates, preview and outline. A slide without tissue gets them too, empty."""
+    workspace, record = known.workspace, known.record
     mpp, mpp_source = _usable_mpp(slide, record, recipe), record.resolution[1]
     patch = footprint(recipe, mpp)
-    if math.prod(slide.bounds_px[2:]) / patch.stride_px**2 > _MAX_GRID_CELLS:
-        raise _too_many_patches(slide)
     overview = read_tissue_overview(slide, mpp, threads)
+    slide.require_unchanged()
     if overview.damaged_share > MAX_DAMAGED_SHARE:
         raise SlideError(
             f"{slide.path} is damaged: {overview.damaged_share:.0%} of it cannot be decoded. Copy it again."
@@ -82,21 +83,25 @@ def segment(workspace: Workspace, recipe: TilingRecipe, record: SlideRecord, sli
     if record.regions:
         from wsipipe.slides.annotations import read_annotations  # shapely is slow to import
 
-        areas = read_annotations(workspace.regions_folder / record.regions, overview.origin_px)
+        areas = read_annotations(workspace.regions_folder / as_system(record.regions), overview.origin_px)
         if not areas:
             log.warning("%s has no areas, so all of %s is tiled.", Path(record.regions).name, record.slide_id)
         mask = apply_regions(mask, areas, *place)
     ink = tissue.ink & ~mask
-    coords = patches_on_tissue(mask, ink, *place, patch, recipe.min_tissue)
+    coords = patches_on_tissue(mask, ink, *place, patch, recipe.min_tissue, MAX_PATCHES)
     if (found := len(coords)) > MAX_PATCHES:
         raise _too_many_patches(slide)
     if recipe.drop_blurred:
         coords = coords[_in_focus(slide, coords, patch.size_px, recipe, threads)]
+        slide.require_unchanged()
+    if not record.content_hash:
+        known.update(replace(record, overview_hash=checksum(overview.pixels)))
 
-    others = [slide.resolution.doubt] if slide.resolution.doubt and mpp_source == "file" else []
+    others = [slide.resolution.doubt] if slide.resolution.doubt and mpp_source != "sheet" else []
+    others += slide.doubts
     others += [f"{overview.damaged_share:.2%} of the scan is damaged and left out"] * (overview.damaged_share > 0)
     pixel_mm2 = (mpp * overview.downsample / 1000) ** 2
-    tiles = ResultFolder(workspace.folder(recipe), TileHeader)
+    tiles = tile_results(workspace.folder(recipe))
     header = TileHeader(
         key=record.key(tiles.folder),
         patch_count=len(coords),
@@ -108,6 +113,7 @@ def segment(workspace: Workspace, recipe: TilingRecipe, record: SlideRecord, sli
         blurred_patches=found - len(coords),
         doubt=1.0 if others else float(tissue.doubt),
         doubts=(*others, *tissue.doubts),
+        file_doubt_count=len(others),
     )
     corners = (coords - overview.origin_px) / overview.downsample
     preview = draw_preview(overview.pixels, mask, ink, corners, patch.size_px / overview.downsample)
@@ -135,4 +141,5 @@ def export_patches(
             whole = ~block.damaged
             for (x, y), png in zip(coords[block.indices[whole]], block.pixels[whole], strict=True):
                 (temporary / f"x{x}_y{y}.png").write_bytes(png)
+        slide.require_unchanged()
         (temporary / f".{header.key}").touch()

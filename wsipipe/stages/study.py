@@ -1,5 +1,6 @@
 """Turns `train`'s settings into a labelled cohort and its folds. Nothing here needs torch."""
 
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,22 +9,27 @@ from typing import NamedTuple
 import msgspec
 
 from wsipipe.cohort.labels import NO_FEATURES, load_cohort
+from wsipipe.cohort.matching import NO_ROW
 from wsipipe.cohort.splits import plan_folds
-from wsipipe.encoders.catalog import encoder_recipe
 from wsipipe.errors import UsageError, WsipipeError
-from wsipipe.mil.config import resolve
-from wsipipe.recipes import AnyFeatureRecipe, FeatureRecipe, digest
+from wsipipe.mil.config import TRAINING_VERSION, resolve
+from wsipipe.mil.memory import within_budget
+from wsipipe.recipes import digest, same_weights
+from wsipipe.resources import cpu_allowance, memory_allowance_bytes
 from wsipipe.results import Cohort, Plan, Target, counted
-from wsipipe.settings import Config, ExtractSettings, TileSettings, TrainSettings
+from wsipipe.settings import Config, TrainSettings
+from wsipipe.stages.choices import choose_features, extract_command
 from wsipipe.stages.context import existing
-from wsipipe.stages.extract import grid_for_encoder
-from wsipipe.stages.tile import tiling_recipe
-from wsipipe.workspace.batch import some_of
-from wsipipe.workspace.features import AWAITS_EXTRACTION, FeatureFile, FeatureSet, features_key
-from wsipipe.workspace.layout import RecipeFile, Workspace
-from wsipipe.workspace.models import TrainingRecipe
+from wsipipe.stages.freshness import check_slides
+from wsipipe.stages.intake import identities
+from wsipipe.workspace.batch import Outcome, some_of
+from wsipipe.workspace.features import NOT_EXTRACTED, Account, FeatureFile, FeatureSet, Obstacle, features_key
+from wsipipe.workspace.layout import Workspace
+from wsipipe.workspace.migrations import training_version_of
+from wsipipe.workspace.models import ModelCard, TrainingRecipe
 from wsipipe.workspace.records import SlideRecord, cohort_records
 
+_FOR_PREDICTION = "imported for prediction; import it with --join to train on it"
 _SHEET_NAMES = ("labels.csv", "labels.tsv", "labels.xlsx")
 
 
@@ -35,6 +41,9 @@ class Study(NamedTuple):
     plan: Plan
     # For each bag of the cohort
     files: list[list[FeatureFile]]
+    weights_digest: str | None
+    sheet: Path
+    notes: list[str]
 
 
 def find_sheet(space: Workspace, settings: TrainSettings, records: list[SlideRecord]) -> Path:
@@ -56,66 +65,89 @@ def find_sheet(space: Workspace, settings: TrainSettings, records: list[SlideRec
     )
 
 
+def memory_budget_bytes(settings: TrainSettings) -> int:
+    return int(settings.memory_gb * 1e9) if settings.memory_gb else memory_allowance_bytes() // 2
+
+
 def target_of(settings: TrainSettings) -> Target:
     if settings.time and settings.task != "classification":
         raise UsageError("--time trains for survival, which does not go with --task. Leave one out.")
+    if settings.time and settings.target not in ("label", settings.time):
+        raise UsageError("--time trains for survival, which does not go with --target. Leave one out.")
     task = "survival" if settings.time else settings.task
     return Target(task, settings.time or settings.target, settings.event, settings.censored, settings.positive)
 
 
 def label_and_split(
-    sheet: Path, settings: TrainSettings, fingerprints: Mapping[str, str], without_features: Mapping[str, str]
+    sheet: Path,
+    settings: TrainSettings,
+    fingerprints: Mapping[str, str],
+    obstacles: Mapping[str, Obstacle],
+    remedy: str = "",
 ) -> tuple[Cohort, Plan]:
-    target = target_of(settings)
-    cohort = load_cohort(sheet, target, fingerprints, without_features, pool_patients=settings.pool_patients)
+    """`remedy` is the command that makes missing features."""
+    reasons = {slide_id: obstacle.reason for slide_id, obstacle in obstacles.items()}
+    cohort = load_cohort(sheet, target_of(settings), fingerprints, reasons, pool_patients=settings.pool_patients)
     waiting = [
-        left.name for left in cohort.exclusions if (left.reason, left.detail) == (NO_FEATURES, AWAITS_EXTRACTION)
+        left.name if left.detail == NOT_EXTRACTED else f"{left.name} ({left.detail})"
+        for left in cohort.exclusions
+        if left.reason == NO_FEATURES and obstacles[left.name].is_waiting
     ]
     if waiting and not settings.skip_missing:
         raise WsipipeError(
             f"{sheet}: there are no features yet for {counted(len(waiting), 'labelled slide')}: {some_of(waiting)}. "
-            "Run `wsipipe extract`, or add --skip-missing to train without them."
+            f"Run `{remedy}`, or add --skip-missing to train without them."
         )
+    if settings.pool_patients and all(bag.case_is_assumed for bag in cohort.bags):
+        raise UsageError(f"--pool-patients needs patients, and {sheet} names none. Add a case_id column.")
+    # Slides that were imported for prediction are no part of the study, unless its sheet labels them.
+    exclusions = (
+        left for left in cohort.exclusions if (left.reason, reasons.get(left.name)) != (NO_ROW, _FOR_PREDICTION)
+    )
+    cohort = msgspec.structs.replace(cohort, exclusions=tuple(exclusions))
     return cohort, plan_folds(cohort, settings.folds, settings.repeats, settings.group_by, settings.seed)
 
 
-def _chosen_features(space: Workspace, settings: TrainSettings, config: Config) -> AnyFeatureRecipe:
-    sets = {
-        name: file.recipe
-        for name, file in space.feature_sets().items()
-        if settings.features or file.origin != "derived"
+def _training_features(features: FeatureSet, records: list[SlideRecord]) -> tuple[Account, dict[str, str]]:
+    """The cohort's features, and what each slide that has them is known by."""
+    files, obstacles = features.account(records)
+    obstacles |= {name: Obstacle(_FOR_PREDICTION, False) for name, file in files.items() if not file.header.in_cohort}
+    files = {name: file for name, file in files.items() if file.header.in_cohort}
+    by_record = {} if features.is_imported else identities(records)
+    return Account(files, obstacles), {
+        name: by_record.get(name, file.header.fingerprint) for name, file in files.items()
     }
-    if len(sets) > 1 and not settings.features and (config.given(TileSettings) or config.given(ExtractSettings)):
-        sets = {name: recipe for name, recipe in sets.items() if _is_configured(recipe, config)} or sets
-    return sets[space.choose(sets, settings.features, flag="--features", made_by="wsipipe extract")]
 
 
-def _is_configured(recipe: AnyFeatureRecipe, config: Config) -> bool:
-    if not isinstance(recipe, FeatureRecipe):
-        return False
-    tile, extract = config.settings(TileSettings), config.settings(ExtractSettings)
-    tiling = RecipeFile(tiling_recipe(tile), "chosen" if tile.mpp or tile.size else "default")
-    return (
-        (recipe.encoder.name, recipe.precision, recipe.icc, bool(recipe.weights_file))
-        == (encoder_recipe(extract.encoder).name, extract.precision, extract.icc, bool(extract.weights))
-    ) and (not config.given(TileSettings) or recipe.tiling == grid_for_encoder(tiling, recipe.encoder.name))
-
-
-def plan_study(space: Workspace, settings: TrainSettings, config: Config) -> Study:
-    hyperparameters = msgspec.to_builtins(resolve(settings.model, settings.recipe, settings.set))
-    features, records = FeatureSet(space, _chosen_features(space, settings, config)), cohort_records(space)
-    sheet = find_sheet(space, settings, records)
-    files, reasons = features.account(records)
-    fingerprints = {slide_id: file.header.fingerprint for slide_id, file in files.items()}
-    cohort, plan = label_and_split(sheet, settings, fingerprints, reasons)
+def plan_study(space: Workspace, settings: TrainSettings, config: Config, earlier: ModelCard | None = None) -> Study:
+    """`earlier` is the stored model of this name, whose key is kept if it is the same model."""
+    asked_for = resolve(settings.model, settings.recipe, settings.set)
+    features, records = FeatureSet(space, choose_features(space, settings.features, config)), cohort_records(space)
+    sheet, checking = find_sheet(space, settings, records), Outcome(space.root)
+    if not features.is_imported:
+        records = [
+            slide.record for slide in check_slides(space, records, checking, settings.threads or cpu_allowance())
+        ]
+    (files, obstacles), fingerprints = _training_features(features, records)
+    checking.name_all("Unreadable just now, so their stored features were used", sorted(checking.failed.keys() & files))
+    remedy = extract_command(space.feature_sets()[features.recipe.name])
+    cohort, plan = label_and_split(sheet, settings, fingerprints, obstacles, remedy)
     bags = [[files[slide_id] for slide_id in bag.slide_ids] for bag in cohort.bags]
-    if len({file.header.weights_digest for bag in bags for file in bag}) > 1:
+    digests = {file.header.weights_digest or "" for bag in bags for file in bag}
+    if not same_weights(digests):
         raise WsipipeError(
             f"{features.folder} mixes two sets of encoder weights: weights_digest differs. Delete it and extract again."
         )
+    sizes = [sum(file.header.patch_count for file in bag) for bag in bags]
+    # Without --memory-gb the budget only decides what is kept in memory, so the model does not depend on the machine.
+    limit_bytes = memory_budget_bytes(settings) if settings.memory_gb else math.inf
+    affordable = within_budget(asked_for, sizes, bags[0][0].header.width, limit_bytes)
+    if affordable != asked_for:
+        checking.lines.append(f"To stay within --memory-gb, a step takes at most {affordable.sampled_tiles:,} patches.")
+    hyperparameters = msgspec.to_builtins(affordable)
     recipe = TrainingRecipe(
         features.recipe,
-        sheet.name,
+        cohort.sheet,
         target_of(settings),
         hyperparameters,
         settings.folds,
@@ -124,6 +156,13 @@ def plan_study(space: Workspace, settings: TrainSettings, config: Config) -> Stu
         settings.group_by,
         settings.pool_patients,
     )
-    inputs = features_key(file for bag in bags for file in bag)
-    key = digest(hyperparameters, settings.seed, cohort.target, cohort.bags, plan.folds, inputs)
-    return Study(key, inputs, recipe, cohort, plan, bags)
+    inputs, weights_digest = (
+        features_key(file.header.key for bag in bags for file in bag),
+        max(digests, key=len) or None,
+    )
+    data_key = digest(hyperparameters, settings.seed, cohort.target, cohort.bags, plan.folds, inputs)
+    key = digest(data_key, weights_digest, TRAINING_VERSION)
+    # Format 1's key was the data's alone.
+    if earlier and earlier.key == data_key and same_weights([earlier.weights_digest, weights_digest]):
+        key = data_key if training_version_of(earlier) == TRAINING_VERSION else key
+    return Study(key, inputs, recipe, cohort, plan, bags, weights_digest, sheet, checking.lines)

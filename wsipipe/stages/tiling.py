@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from wsipipe.names import as_text
 from wsipipe.recipes import TilingRecipe
-from wsipipe.stages.intake import KnownSlide, examined
-from wsipipe.workspace.batch import Outcome, failure_reason, for_each_slide
+from wsipipe.stages.freshness import KnownSlide, examined
+from wsipipe.views.cohort_page import SlideRow
+from wsipipe.workspace.batch import Outcome, for_each_slide
 from wsipipe.workspace.layout import Workspace
-from wsipipe.workspace.records import SlideRecord, TileHeader, write_record
-from wsipipe.workspace.results import ResultFolder
+from wsipipe.workspace.records import SlideRecord, TileHeader
+from wsipipe.workspace.results import ResultFolder, tile_results
 
 
 class TiledSlide(NamedTuple):
@@ -23,7 +25,7 @@ class TiledSlide(NamedTuple):
 class Tiler:
     def __init__(self, workspace: Workspace, recipe: TilingRecipe, threads: int) -> None:
         self._workspace, self._recipe, self._threads = workspace, recipe, threads
-        self.tiles = ResultFolder(workspace.declare(recipe, "derived"), TileHeader)
+        self.tiles = tile_results(workspace.declare(recipe, "derived"))
 
     def tile(self, slides: Sequence[KnownSlide], outcome: Outcome) -> list[TiledSlide]:
         """Return the slides that have patches, tiling those that are not fresh."""
@@ -39,7 +41,7 @@ class Tiler:
                 outcome.count(slide.slide_id, reused=slide.slide_id not in new)
                 tiled.append(TiledSlide(slide, header))
             elif header:
-                outcome.failed[slide.slide_id] = no_tissue_reason(self.tiles, slide.record)
+                outcome.failed[slide.slide_id] = _no_patches_reason(self.tiles, slide.record, header)
         return tiled
 
     def _tile_one(self, known: KnownSlide, threads: int) -> TileHeader:
@@ -47,16 +49,41 @@ class Tiler:
 
         try:
             slide = known.open()
-            if (record := examined(known.record, slide)) != known.record:
-                known.record = record
-                write_record(self._workspace, record)
-            return segment(self._workspace, self._recipe, record, slide, threads)
+            if not (known.record.facts and known.record.resolution[0]):
+                known.update(examined(known.record, slide))
+            return segment(known, self._recipe, slide, threads)
         except Exception as error:
-            self.tiles.write_failure(known.record, failure_reason(known.slide_id, error))
+            self.tiles.write_failure(known.record, error)
             raise
 
 
-def no_tissue_reason(tiles: ResultFolder[TileHeader], record: SlideRecord) -> str:
+def _no_patches_reason(tiles: ResultFolder[TileHeader], record: SlideRecord, header: TileHeader) -> str:
+    path, preview = record.paths[0], as_text(tiles.path(record.slide_id, ".jpg"))
+    if header.blurred_patches:
+        return f"{path}: all {header.blurred_patches:,} patches are blurred. Rescan, or leave out --drop-blurred."
+    if header.tissue_mm2:
+        side_um = (header.patch_size_level0 or 0) * header.mpp
+        return (
+            f"{path}: no patch of {side_um:.0f} µm fits its {header.tissue_mm2:.2g} mm² of tissue. "
+            f"See {preview}; use a smaller --size, --mpp or --min-tissue."
+        )
     where = "inside its regions" if record.regions else "on it"
-    preview = tiles.path(record.slide_id, ".jpg")
-    return f"{record.paths[0]}: no tissue was found {where}. See {preview}; --roi can add tissue."
+    return f"{path}: no tissue was found {where}. See {preview}; --roi can add tissue."
+
+
+def slide_row(tiles: ResultFolder[TileHeader], record: SlideRecord) -> SlideRow:
+    facts = (record.facts.scanner if record.facts else "", *record.resolution)
+    header = tiles.current(record)
+    if header is None:
+        failure = tiles.failure(record)
+        return SlideRow(
+            record.slide_id, "failed" if failure else "waiting", failure.reason if failure else "", *facts, 0, 0, 0
+        )
+    remarks = [*header.doubts]
+    remarks += [f"{header.ink_mm2:.2g} mm² of ink left out"] * (header.ink_mm2 > 0)
+    remarks += [f"{header.blurred_patches} blurred patches left out"] * (header.blurred_patches > 0)
+    remarks += ["has a colour profile"] * bool(record.facts and record.facts.has_icc_profile)
+    status, text = "tiled", "; ".join(remarks)
+    if not header.patch_count:
+        status, text = "no patches" if header.tissue_mm2 else "no tissue", _no_patches_reason(tiles, record, header)
+    return SlideRow(record.slide_id, status, text, *facts, header.tissue_mm2, header.patch_count, header.doubt)

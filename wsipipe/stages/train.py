@@ -4,19 +4,25 @@ import importlib.metadata
 import logging
 import re
 import shlex
-import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from wsipipe.cohort.summary import cohort_lines, finding_lines, summary_lines
 from wsipipe.errors import UsageError, WsipipeError
+from wsipipe.mil.config import TRAINING_VERSION, resolve, unused
 from wsipipe.recipes import ImportedRecipe, differences
-from wsipipe.resources import memory_allowance_bytes
+from wsipipe.results import Cohort, Plan
 from wsipipe.settings import TrainSettings
+from wsipipe.slides.fingerprint import whole_hash
 from wsipipe.stages.context import PathLike, open_workspace, require_gpu
-from wsipipe.stages.study import Study, plan_study
+from wsipipe.stages.currency import Sources
+from wsipipe.stages.model_folder import has_stale_comparison, keep_earlier, renew_comparisons_with, write_findings
+from wsipipe.stages.study import Study, memory_budget_bytes, plan_study
 from wsipipe.workspace.batch import Outcome, some_of
-from wsipipe.workspace.files import atomic, read_json, remove, write_bytes, write_json
+from wsipipe.workspace.files import atomic, read_json, remove, write_bytes
 from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.models import (
     CARD_FILE,
@@ -25,14 +31,18 @@ from wsipipe.workspace.models import (
     REPORT_FILE,
     Metrics,
     ModelCard,
+    damaged_files,
+    files_of,
     fold_path,
-    read_card,
+    has_checksums,
+    write_checksums,
 )
-from wsipipe.workspace.records import read_record
+from wsipipe.workspace.patients import Link, Patients
+from wsipipe.workspace.records import path_hints, read_record
+from wsipipe.workspace.retiring import retire_results_of_model
 
 log = logging.getLogger(__name__)
 
-_PREDICTIONS_FILE, _SPLITS_FILE = "predictions.csv", "splits.csv"
 _VALUES_FOR_THREADS = 2**18  # on smaller bags, waking a second thread costs more than it saves
 
 
@@ -49,15 +59,24 @@ def train(*, workspace: PathLike | None = None, config: PathLike | None = None, 
     settings = configured.settings(TrainSettings, options)
     require_gpu(settings.gpu)
     name = model_name(settings)
-    study, folder = plan_study(space, settings, configured), space.model_folder(name)
-    _require_replaceable(folder, study, settings)
+    folder = space.model_folder(name)
+    earlier = read_json(folder / CARD_FILE, ModelCard)
+    study = plan_study(space, settings, configured, earlier)
+    _require_replaceable(folder, earlier, study, settings)
+    outcome = Outcome(
+        folder, [*cohort_lines(study.cohort), *study.notes], next_command=_next_command(space, name, study)
+    )
+    outcome.name_all(
+        "Settings that do nothing here", idle_settings(study.sheet, study.cohort, study.plan, settings, options)
+    )
     slide_ids = [slide_id for bag in study.cohort.bags for slide_id in bag.slide_ids]
-    outcome = Outcome(folder, cohort_lines(study.cohort), next_command=_next_command(space, name, study))
-    if metrics := _finished_metrics(folder, study):
+    sources = Sources(space, just_checked=set(slide_ids))
+    if earlier and earlier.key == study.key and (metrics := _renew_finished(sources, name, earlier, study)):
         outcome.reused = slide_ids
     else:
         log.info("Training %s on %s.", name, outcome.lines[0])
-        outcome.done, metrics = slide_ids, _train_and_store(space, name, study, settings, outcome)
+        outcome.done, metrics = slide_ids, _train_and_store(sources, name, study, settings, outcome)
+    outcome.lines += [f"Features: {study.recipe.features.name}"] * (len(sources.recipes) > 1)
     outcome.lines += [
         f"Splits: {study.plan.description}",
         *summary_lines(metrics.evaluation),
@@ -68,56 +87,100 @@ def train(*, workspace: PathLike | None = None, config: PathLike | None = None, 
     return outcome
 
 
-def _require_replaceable(folder: Path, study: Study, settings: TrainSettings) -> None:
-    if settings.overwrite or not (folder / CARD_FILE).exists():
-        return
-    old = read_card(folder)
-    if old.key != study.key and (changes := list(differences(old.recipe, study.recipe))):
+def idle_settings(
+    sheet: Path, cohort: Cohort, plan: Plan, settings: TrainSettings, flags: Mapping[str, Any]
+) -> list[str]:
+    """A flag that can do nothing is refused. A config file serves many runs, so its idle settings are only named."""
+    has_own_split = plan.grouped_by == "split"
+    if has_own_split and flags.get("folds") is not None:
+        raise UsageError(f"--folds does not go with the split column of {sheet}. Leave out one or the other.")
+    hyperparameters = resolve(settings.model, settings.recipe, settings.set)
+    idle = settings.set.keys() & unused(hyperparameters, cohort.target.task)
+    if (given := flags.get("set")) and given.keys() <= idle:
+        raise UsageError(f"--set {', '.join(given)} does nothing in this model and task. See docs/methods.md.")
+    return sorted(idle) + ["folds"] * (has_own_split and settings.folds != TrainSettings().folds)
+
+
+def _require_replaceable(folder: Path, old: ModelCard | None, study: Study, settings: TrainSettings) -> None:
+    if (
+        old
+        and old.key != study.key
+        and not settings.overwrite
+        and (changes := list(differences(old.recipe, study.recipe)))
+    ):
         raise WsipipeError(
             f"{folder} holds a finished model with other settings: {some_of(changes)}. "
             "Give the new one a --name, or add --overwrite."
         )
 
 
-def _finished_metrics(folder: Path, study: Study) -> Metrics | None:
-    card = read_json(folder / CARD_FILE, ModelCard)
-    files = [folder / name for name in (REPORT_FILE, NOVELTY_FILE, _PREDICTIONS_FILE, _SPLITS_FILE)]
-    files += [fold_path(folder, index) for index in range(len(study.plan.folds))]
-    if card and (card.key, card.cohort) == (study.key, study.cohort) and all(file.exists() for file in files):
-        return read_json(folder / METRICS_FILE, Metrics)
-    return None
+def _with_sources(card: ModelCard, space: Workspace, study: Study) -> ModelCard:
+    """What can change while the folds stay the same."""
+    files = zip(
+        (one for bag in study.cohort.bags for one in bag.slide_ids),
+        (one for bag in study.files for one in bag),
+        strict=True,
+    )
+    return replace(
+        card,
+        cohort=study.cohort,
+        training_version=TRAINING_VERSION,
+        feature_keys={slide_id: file.header.key for slide_id, file in files},
+        sheet_path=path_hints(space, study.sheet)[1],
+        sheet_hash=whole_hash(study.sheet),
+    )
 
 
-def _train_and_store(space: Workspace, name: str, study: Study, settings: TrainSettings, outcome: Outcome) -> Metrics:
-    # Only now are torch and the plotting library needed, so that a run with nothing to do is quick.
+def _renew_finished(sources: Sources, name: str, card: ModelCard, study: Study) -> Metrics | None:
+    """Bring the tables and report of a sound model up to date. None if any of its files is damaged."""
+    folder, names = sources.space.model_folder(name), files_of(card)
+    metrics = read_json(folder / METRICS_FILE, Metrics)
+    if metrics is None or damaged_files(folder, names):
+        return None
+    if not has_checksums(folder, names):
+        if not all(_opens(folder / file) for file in names if file.endswith(".safetensors")):
+            return None
+        write_checksums(folder, names)
+    if metrics.format_version == 1 or card.cohort != study.cohort or has_stale_comparison(sources, metrics):
+        return write_findings(sources, folder, name, _with_sources(card, sources.space, study), metrics.site_audit)
+    return metrics
+
+
+def _opens(path: Path) -> bool:
+    import safetensors
+
+    try:
+        safetensors.deserialize(path.read_bytes())
+    except safetensors.SafetensorError:
+        return False
+    return True
+
+
+def _train_and_store(sources: Sources, name: str, study: Study, settings: TrainSettings, outcome: Outcome) -> Metrics:
+    # Only now is torch needed, so that a run with nothing to do is quick.
     import safetensors.numpy
 
     from wsipipe.cohort.novelty import fit_novelty
-    from wsipipe.cohort.tables import predictions_csv, splits_csv
     from wsipipe.stages.devices import find_devices, torch_threads
     from wsipipe.stages.fold_files import write_fold
-    from wsipipe.stages.reporting import compare_with_others, write_evaluation
     from wsipipe.stages.training import Training
 
-    folder, cohort = outcome.path, study.cohort
-    checkpoints = folder.with_name(f".{name}-{study.key[:8]}.tmp")
-    budget_bytes = int(settings.memory_gb * 1e9) if settings.memory_gb else memory_allowance_bytes() // 2
+    space, folder, cohort = sources.space, outcome.path, study.cohort
+    checkpoints = folder.with_name(f".{folder.name}-{study.key[:8]}.tmp")
     values = sum(file.header.patch_count * file.header.width for files in study.files for file in files)
     with torch_threads(settings.threads or (1 if values < _VALUES_FOR_THREADS * len(study.files) else None)):
-        training = Training(study, budget_bytes, find_devices(settings.gpu)[0])
+        training = Training(study, memory_budget_bytes(settings), find_devices(settings.gpu)[0])
         folds, means = training.run(checkpoints, folder), training.mean_features()
-    header, version = study.files[0][0].header, importlib.metadata.version("wsipipe")
-    results = [result for _, result in folds]
     card = ModelCard(
-        study.key,
-        study.features_key,
-        version,
-        study.recipe,
-        header.weights_digest,
-        header.width,
-        cohort,
-        study.plan,
-        results,
+        key=study.key,
+        features_key=study.features_key,
+        wsipipe_version=importlib.metadata.version("wsipipe"),
+        recipe=study.recipe,
+        weights_digest=study.weights_digest,
+        width=study.files[0][0].header.width,
+        cohort=cohort,
+        plan=study.plan,
+        results=[result for _, result in folds],
     )
     learnt = sorted({bag for fold in study.plan.folds for bag in (*fold.train, *fold.val)})
     reference = fit_novelty(means[learnt], [cohort.bags[bag].group for bag in learnt])
@@ -125,27 +188,24 @@ def _train_and_store(space: Workspace, name: str, study: Study, settings: TrainS
         for index, fold in enumerate(folds):
             write_fold(fold_path(new, index), *fold)
         write_bytes(new / NOVELTY_FILE, safetensors.numpy.save(reference))
-        write_bytes(new / _SPLITS_FILE, splits_csv(cohort, study.plan).encode())
-        write_bytes(new / _PREDICTIONS_FILE, predictions_csv(cohort, card.held_out).encode())
-        metrics = write_evaluation(new, name, card, means, comparisons=compare_with_others(space, name, card))
-        write_json(new / CARD_FILE, card)
-        _require_replaceable(folder, study, settings)  # another run may have finished meanwhile
-        if not settings.overwrite:
-            _keep_earlier(folder, new, study, outcome)
+        metrics = write_findings(sources, new, name, _with_sources(card, space, study), means)
+        write_checksums(new, files_of(card))
+        old = read_json(folder / CARD_FILE, ModelCard)
+        _require_replaceable(folder, old, study, settings)  # another run may have finished meanwhile
+        if not settings.overwrite or (old and old.key == study.key):
+            keep_earlier(folder, new, study.key, outcome)
     remove(checkpoints)
+    known = (bag for bag in cohort.bags if not bag.case_is_assumed)
+    Patients(space).add(
+        Link(*slide, bag.case_id) for bag in known for slide in zip(bag.slide_ids, bag.fingerprints, strict=True)
+    )
+    if not (old and old.key == study.key):
+        if retire_results_of_model(space, name, study.key):
+            outcome.lines.append(
+                "The earlier model's predictions and heatmaps were moved to .replaced in their folders."
+            )
+        renew_comparisons_with(space, name, sources)
     return metrics
-
-
-def _keep_earlier(folder: Path, new: Path, study: Study, outcome: Outcome) -> None:
-    """Retraining on changed data loses nothing: neither the earlier model nor files that the user put with it."""
-    old = read_json(folder / CARD_FILE, ModelCard)
-    if old and old.key != study.key:
-        kept = folder.parent / ".replaced" / f"{folder.name}-{old.key[:8]}"
-        shutil.copytree(folder, kept, dirs_exist_ok=True)
-        outcome.lines.append(f"The slides or labels had changed. The earlier model is kept in {kept}")
-    elif folder.is_dir():
-        ours = {entry.name for entry in new.iterdir()}
-        shutil.copytree(folder, new, dirs_exist_ok=True, ignore=lambda place, _: ours if Path(place) == folder else ())
 
 
 def _next_command(space: Workspace, name: str, study: Study) -> str:

@@ -12,6 +12,7 @@ from wsipipe.cohort.calibration import fit_calibration, probabilities
 from wsipipe.mil.bags import BagStore
 from wsipipe.mil.config import Hyperparameters
 from wsipipe.mil.explain import predict
+from wsipipe.mil.memory import release_freed_memory
 from wsipipe.mil.training import fit
 from wsipipe.progress import Progress
 from wsipipe.recipes import digest
@@ -19,7 +20,7 @@ from wsipipe.results import Cohort, EpochRecord, Fold, HeldOut, format_number
 from wsipipe.stages.fold_files import State, read_fold, write_fold
 from wsipipe.stages.study import Study
 from wsipipe.workspace.bag_files import BagFiles
-from wsipipe.workspace.models import FoldResult, fold_path
+from wsipipe.workspace.models import FoldResult, damaged_files, fold_path
 
 log = logging.getLogger(__name__)
 
@@ -34,14 +35,17 @@ def _targets(cohort: Cohort) -> np.ndarray:
 class Training:
     def __init__(self, study: Study, memory_budget_bytes: int, device: torch.device) -> None:
         self._study = study
-        self._store = BagStore(BagFiles(study.files), memory_budget_bytes, device)
+        self._hp = msgspec.convert(study.recipe.hyperparameters, Hyperparameters)
+        self._store = BagStore(BagFiles(study.files), memory_budget_bytes, device, self._hp)
 
     def run(self, checkpoints: Path, finished: Path) -> list[tuple[State, FoldResult]]:
         """Return every fold, training those that neither folder holds."""
         key, folds = self._study.key, self._study.plan.folds
         done = {}
         for index in range(len(folds)):
-            if kept := read_fold(fold_path(checkpoints, index), key) or read_fold(fold_path(finished, index), key):
+            stored = fold_path(finished, index)
+            kept = read_fold(fold_path(checkpoints, index), key)
+            if kept := kept or (None if damaged_files(finished, [stored.name]) else read_fold(stored, key)):
                 done[index] = kept
         if done:
             log.info("Reusing %d of %d folds from an earlier run.", len(done), len(folds))
@@ -55,7 +59,6 @@ class Training:
 
     def _train(self, fold: Fold, progress: Progress) -> tuple[State, FoldResult]:
         cohort, recipe = self._study.cohort, self._study.recipe
-        hyperparameters = msgspec.convert(recipe.hyperparameters, Hyperparameters)
 
         def report(epoch: EpochRecord) -> None:
             progress.remark(f"{epoch.stage} epoch {epoch.epoch}, validation loss {format_number(epoch.val_loss)}")
@@ -67,17 +70,18 @@ class Training:
             fold.val,
             task=cohort.target.task,
             class_count=len(cohort.target.classes),
-            hp=hyperparameters,
+            hp=self._hp,
             seed=int(digest(recipe.seed, fold.repeat, fold.fold)[:8], 16),
             on_epoch=report,
         )
+        release_freed_memory()
 
         def outputs(bags: Sequence[int]) -> np.ndarray:
             return np.stack([predict(network, self._store.read(bag)) for bag in bags])
 
         calibration = None
         if cohort.target.classes:
-            unbalanced = None if hyperparameters.balance_classes else outputs(fold.train)
+            unbalanced = None if self._hp.balance_classes else outputs(fold.train)
             calibration = fit_calibration(outputs(fold.val), cohort, fold, unbalanced)
         scores = probabilities(outputs(fold.test), calibration) if calibration else outputs(fold.test)
         names, shares = [cohort.bags[bag].name for bag in fold.test], calibration.class_shares if calibration else ()

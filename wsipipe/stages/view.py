@@ -1,8 +1,11 @@
 """`wsipipe view`: a local page for browsing slides, predictions and heatmaps."""
 
 import contextlib
+import hashlib
+import hmac
 import ipaddress
 import logging
+import secrets
 from importlib import resources
 from typing import Any
 
@@ -17,12 +20,13 @@ from wsipipe.settings import ScoreSettings, ViewSettings
 from wsipipe.slides.discovery import find_slides
 from wsipipe.stages.browsing import Browser, NotFoundError
 from wsipipe.stages.context import PathLike, existing, open_workspace
-from wsipipe.stages.intake import Intake, relocate
-from wsipipe.stages.model import find_model
+from wsipipe.stages.intake import Intake, no_slide_there, relocate
+from wsipipe.stages.model import Model, find_model
 from wsipipe.views.pages import render
 from wsipipe.views.score_grid import ATTENTION_COLOURS, EVIDENCE_COLOURS
 from wsipipe.workspace.batch import Outcome
-from wsipipe.workspace.files import stems
+from wsipipe.workspace.features import FeatureSet
+from wsipipe.workspace.layout import Workspace
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +39,29 @@ def _is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-def create_app(browser: Browser, host: str) -> flask.Flask:
+def create_app(browser: Browser, host: str, token: str) -> flask.Flask:
+    """Every request must show `token`: in its address, in the cookie that the page sets, or as its Authorization."""
     app = flask.Flask(__name__, static_folder=str(resources.files("wsipipe.views") / "static"))
     if _is_loopback(host) and ":" not in host:
         # Otherwise a web page could point its own name at this address, and read the slides.
         app.config["TRUSTED_HOSTS"] = [host, "localhost", "127.0.0.1"]
+
+    # Cookies are shared by all ports of a host, so each viewer needs a name of its own.
+    cookie = f"wsipipe-{hashlib.sha256(token.encode()).hexdigest()[:8]}"
+
+    @app.before_request
+    def admit() -> flask.Response | None:
+        request = flask.request
+        shown = (
+            request.args.get("token"),
+            request.cookies.get(cookie),
+            request.authorization and request.authorization.token,
+        )
+        if any(hmac.compare_digest(str(given).encode(), token.encode()) for given in shown if given):
+            return None
+        return flask.Response(
+            "Open the address that `wsipipe view` printed, with its token.", 403, mimetype="text/plain"
+        )
 
     def slide_id() -> str:
         return flask.request.args["slide"]
@@ -48,9 +70,11 @@ def create_app(browser: Browser, host: str) -> flask.Flask:
         return flask.Response(msgspec.json.encode(value), mimetype="application/json")
 
     @app.get("/")
-    def page() -> str:
+    def page() -> flask.Response:
         palettes = {"attention": ATTENTION_COLOURS[::17].tolist(), "evidence": EVIDENCE_COLOURS[::17].tolist()}
-        return render("viewer.html", model=browser.model and browser.model.name, palettes=palettes)
+        response = flask.Response(render("viewer.html", model=browser.model and browser.model.name, palettes=palettes))
+        response.set_cookie(cookie, token, httponly=True, samesite="Lax")
+        return response
 
     @app.get("/slides")
     def slides() -> flask.Response:
@@ -81,9 +105,22 @@ def create_app(browser: Browser, host: str) -> flask.Flask:
         response.headers["Content-Security-Policy"] = _POLICY
         response.headers["Cross-Origin-Resource-Policy"] = "same-origin"
         response.headers["X-Content-Type-Options"] = "nosniff"
+        response.headers["Referrer-Policy"] = "no-referrer"
         return response
 
     return app
+
+
+def _find_moved_slides(space: Workspace, model: Model | None, folder: str, outcome: Outcome) -> None:
+    count = relocate(space, folder)
+    if model and isinstance(model.card.recipe.features, ImportedRecipe):
+        imported = FeatureSet(space, model.card.recipe.features).imported(verify=False)
+        found = [
+            file for file in find_slides([existing(folder, "--slides", folder=True)])[0] if file.slide_id in imported
+        ]
+        count += len(Intake(space, ScoreSettings()).take_in(found, outcome))
+    if not count:
+        raise no_slide_there(folder)
 
 
 def view(*, workspace: PathLike | None = None, config: PathLike | None = None, **options: Any) -> Outcome:
@@ -93,29 +130,27 @@ def view(*, workspace: PathLike | None = None, config: PathLike | None = None, *
     model = find_model(space, configured, settings.model) if settings.model or space.models() else None
     outcome = Outcome(space.root, ["The viewer has stopped."])
     if settings.slides:
-        relocate(space, settings.slides)
-        if model and isinstance(recipe := model.card.recipe.features, ImportedRecipe):
-            imported = set(stems(space.folder(recipe), ".h5"))
-            found = find_slides([existing(settings.slides, "--slides", folder=True)])[0]
-            Intake(space, ScoreSettings()).take_in([file for file in found if file.slide_id in imported], outcome)
+        _find_moved_slides(space, model, settings.slides, outcome)
     browser = Browser(space, model)
     if not browser.rows:
         raise WsipipeError(f"{space.root} has no slides yet. Run `wsipipe tile SLIDES` first, or give --workspace.")
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # a browser asks for many tiles at once
+    token = secrets.token_hex(24)
     try:
-        app, threads = create_app(browser, settings.host), max(4, min(16, cpu_allowance()))
+        app, threads = create_app(browser, settings.host, token), max(4, min(16, cpu_allowance()))
         server: Any = waitress.create_server(app, host=settings.host, port=settings.port, threads=threads)
     except (OSError, ValueError) as error:
         raise WsipipeError(
             f"Cannot listen on {settings.host}:{settings.port} ({error}). Choose another --port or --host."
         ) from error
     if not _is_loopback(settings.host):
-        log.warning("There is no login: anyone who can reach %s can see these slides.", settings.host)
+        log.warning("The connection to %s is not encrypted: use it only on a network that you trust.", settings.host)
     port = server.effective_listen[0][1] if hasattr(server, "effective_listen") else server.effective_port
     log.info(
-        "Open http://%s:%s in a browser. Press Ctrl+C to stop.",
+        "Open http://%s:%s/?token=%s in a browser. Press Ctrl+C to stop.",
         f"[{settings.host}]" if ":" in settings.host else settings.host,
         port,
+        token,
     )
     with contextlib.closing(server):
         server.run()

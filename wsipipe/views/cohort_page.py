@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
+from wsipipe.names import file_name, name_as_text
 from wsipipe.views.pages import render
 
 _PICTURED = 48
@@ -11,7 +12,7 @@ _BYTES_PER_VALUE = 2
 
 class SlideRow(NamedTuple):
     slide_id: str
-    # "tiled", "no tissue", "failed" or "waiting"
+    # "tiled", "no tissue", "no patches", "failed" or "waiting"
     status: str
     remarks: str
     scanner: str
@@ -20,6 +21,11 @@ class SlideRow(NamedTuple):
     tissue_mm2: float
     patch_count: int
     doubt: float
+
+    @property
+    def preview(self) -> str | None:
+        """The name of its picture, beside the page."""
+        return None if self.status in ("failed", "waiting") else name_as_text(file_name(self.slide_id, ".jpg"))
 
 
 def feature_bytes(patch_count: int, width: int) -> int:
@@ -34,7 +40,7 @@ def render_cohort_page(title: str, rows: list[SlideRow], encoder_widths: dict[st
         "cohort.html",
         title=title,
         rows=rows,
-        pictured=[row for row in rows if row.status in ("tiled", "no tissue")][:_PICTURED],
+        pictured=[row for row in rows if row.preview][:_PICTURED],
         problems=[row for row in rows if row.status == "failed"],
         statuses=Counter(row.status for row in rows),
         scanners=scanners.most_common(6),

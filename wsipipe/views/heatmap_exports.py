@@ -1,7 +1,9 @@
 """A heatmap for other programs: GeoJSON for QuPath, and OME-Zarr for image viewers."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -9,7 +11,8 @@ import zarr
 
 from wsipipe.views.score_grid import ATTENTION_COLOURS, ScoreGrid, colours, ranks
 
-_CHUNK_CELLS, _SHARD_CELLS = 512, 4096
+_CHUNK_CELLS = 256
+_SMALLEST_LEVEL_CELLS = 512
 _CHANNEL_COLOURS = ("FFFF00", "00FF00", "FF0000", "00FFFF", "FF00FF", "FF8000", "0080FF")
 
 
@@ -32,21 +35,39 @@ def geojson(corners: np.ndarray, patch_px: int, attention: np.ndarray, measureme
     return ('{"type":"FeatureCollection","features":[\n' + ",\n".join(features) + "\n]}").encode()
 
 
-def _halved(raster: np.ndarray) -> np.ndarray:
-    channels, rows, columns = raster.shape
-    even = np.pad(raster, ((0, 0), (0, rows % 2), (0, columns % 2)), constant_values=np.nan)
-    blocks = even.reshape(channels, -1, 2, even.shape[2] // 2, 2)
-    with np.errstate(invalid="ignore"):
-        return np.nansum(blocks, (2, 4)) / np.isfinite(blocks).sum((2, 4), dtype=np.float32)
+class _Level(NamedTuple):
+    """One resolution of the maps, at the cells that have a value."""
+
+    shape: tuple[int, int]
+    rows: np.ndarray  # [C]
+    columns: np.ndarray  # [C]
+    values: np.ndarray  # [channels, C]
+
+    def halved(self) -> "_Level":
+        height, width = (-(-side // 2) for side in self.shape)
+        cells, members = np.unique(self.rows // 2 * width + self.columns // 2, return_inverse=True)
+        counts = np.bincount(members)
+        means = np.stack([(np.bincount(members, channel) / counts).astype(np.float32) for channel in self.values])
+        return _Level((height, width), cells // width, cells % width, means)
+
+    def write_to(self, array: zarr.Array) -> None:
+        """Square by square, leaving out those without tissue."""
+        squares = self.rows // _CHUNK_CELLS * self.shape[1] + self.columns // _CHUNK_CELLS
+        order = np.argsort(squares)
+        for members in np.split(order, np.flatnonzero(np.diff(squares[order])) + 1):
+            rows, columns = self.rows[members], self.columns[members]
+            top, left = (int(cells[0]) // _CHUNK_CELLS * _CHUNK_CELLS for cells in (rows, columns))
+            height, width = min(_CHUNK_CELLS, self.shape[0] - top), min(_CHUNK_CELLS, self.shape[1] - left)
+            square = np.full((len(self.values), height, width), np.nan, np.float32)
+            square[:, rows - top, columns - left] = self.values[:, members]
+            array[:, top : top + height, left : left + width] = square
 
 
 def write_ome_zarr(
     folder: Path, name: str, grid: ScoreGrid, mpp: float, measurements: Mapping[str, np.ndarray]
 ) -> None:
     """OME-Zarr 0.5, with a float32 channel for each measurement and NaN off the tissue."""
-    levels = [np.stack([grid.mean(values) for values in measurements.values()])]
-    while max(levels[-1].shape[1:]) > _CHUNK_CELLS:
-        levels.append(_halved(levels[-1]))
+    level_count = 1 + max(0, math.ceil(math.log2(max(grid.shape) / _SMALLEST_LEVEL_CELLS)))
 
     def dataset(level: int) -> dict[str, object]:
         cell_px = grid.cell_px << level
@@ -64,18 +85,22 @@ def write_ome_zarr(
         return {"label": label, "color": colour, "active": index == 0, "window": window}
 
     axes = [{"name": "c", "type": "channel"}, *({"name": axis, "type": "space", "unit": "micrometer"} for axis in "yx")]
-    image = {"name": name, "axes": axes, "datasets": [dataset(level) for level in range(len(levels))]}
+    image = {"name": name, "axes": axes, "datasets": [dataset(level) for level in range(level_count)]}
     channels = [channel(index, label) for index, label in enumerate(measurements)]
     ome = {"version": "0.5", "multiscales": [image], "omero": {"channels": channels}}
     group = zarr.create_group(folder, zarr_format=3, attributes={"ome": ome})
-    for level, raster in enumerate(levels):
-        chunk = [min(side, _CHUNK_CELLS) for side in raster.shape[1:]]
-        shard = [min(-(-side // step) * step, _SHARD_CELLS) for side, step in zip(raster.shape[1:], chunk, strict=True)]
-        group.create_array(
-            str(level),
-            data=raster,
+    means = np.stack([grid.mean(values) for values in measurements.values()])
+    level = _Level(grid.shape, grid.cells // grid.shape[1], grid.cells % grid.shape[1], means)
+    for number in range(level_count):
+        level = level.halved() if number else level
+        chunk = [min(side, _CHUNK_CELLS) for side in level.shape]
+        array = group.create_array(
+            str(number),
+            shape=(len(measurements), *level.shape),
+            dtype=np.float32,
             chunks=(1, *chunk),
-            shards=(len(raster), *shard),
+            shards=(len(measurements), *chunk),
             fill_value=np.nan,
             dimension_names=("c", "y", "x"),
         )
+        level.write_to(array)

@@ -55,7 +55,8 @@ def _overlaid(scene: Scene, thumbnail: np.ndarray, cell_colours: np.ndarray) -> 
             scene.origin_px, grid.origin_px, thumbnail.shape[1::-1], steps, grid.shape[::-1], strict=True
         )
     )
-    wide = np.pad(cell_colours, ((0, 1), (0, 1), (0, 0))).take(columns, axis=1)
+    (cell_rows, rows), (cell_columns, columns) = (np.unique(cells, return_inverse=True) for cells in (rows, columns))
+    wide = grid.picture(cell_colours, cell_rows, cell_columns).take(columns, axis=1)
     paint, covered = np.ascontiguousarray(wide[..., :3])[rows], np.ascontiguousarray(wide[..., 3])[rows]
     grey = cv2.cvtColor(cv2.cvtColor(thumbnail, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
     blended = cv2.addWeighted(paint, _OPACITY, grey, 1 - _OPACITY, 0, dst=paint)

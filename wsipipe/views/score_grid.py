@@ -47,26 +47,37 @@ def colours(shares: np.ndarray, palette: np.ndarray) -> np.ndarray:
 
 
 class ScoreGrid(NamedTuple):
-    """Cell (0, 0) starts at `origin_px`, less than a cell from the slide's corner. Sizes are in level-0 pixels."""
+    """Cell (0, 0) starts at `origin_px`, less than a cell from the slide's corner. Sizes are in level-0 pixels.
+
+    Only the cells under patches are held, so memory follows the tissue and not the slide.
+    """
 
     origin_px: tuple[int, int]
     cell_px: int
     shape: tuple[int, int]
-    # The cells under each patch, as flat indices [N, cells]
+    # Their flat indices in `shape`, ascending [C]
+    cells: np.ndarray
+    # The cells under each patch, as positions in `cells` [N, cells of a patch]
     covered: np.ndarray
 
     def mean(self, values: np.ndarray) -> np.ndarray:
-        """float32 [rows, columns]: the mean of the patches over each cell, or NaN."""
-        cells, inverse = np.unique(self.covered.ravel(), return_inverse=True)
-        raster = np.full(self.shape, np.nan, np.float32)
-        raster.flat[cells] = np.bincount(inverse, np.repeat(values, self.covered.shape[1])) / np.bincount(inverse)
-        return raster
+        """float32 [C]: the mean of the patches over each cell."""
+        totals = np.bincount(self.covered.ravel(), np.repeat(values, self.covered.shape[1]))
+        return (totals / np.bincount(self.covered.ravel())).astype(np.float32)
 
     def attention_colours(self, attention: np.ndarray) -> np.ndarray:
         return colours(self.mean(ranks(attention)), ATTENTION_COLOURS)
 
     def evidence_colours(self, evidence: np.ndarray) -> np.ndarray:
         return colours(self.mean(evidence) / (2 * evidence_limit(evidence)) + 0.5, EVIDENCE_COLOURS)
+
+    def picture(self, cell_colours: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """RGBA [len(rows), len(columns), 4] from RGBA [C, 4]. `rows` and `columns` ascend without repeats."""
+        cell_rows, cell_columns = np.divmod(self.cells, self.shape[1])
+        shown = np.isin(cell_rows, rows) & np.isin(cell_columns, columns)
+        pixels = np.zeros((len(rows), len(columns), 4), np.uint8)
+        pixels[rows.searchsorted(cell_rows[shown]), columns.searchsorted(cell_columns[shown])] = cell_colours[shown]
+        return pixels
 
 
 def score_grid(coords: np.ndarray, patch_px: int, slide_px: tuple[int, int]) -> ScoreGrid:
@@ -80,4 +91,5 @@ def score_grid(coords: np.ndarray, patch_px: int, slide_px: tuple[int, int]) -> 
     first, across = np.rint((coords - origin) / cell_px).astype(np.int64).clip(0), max(1, round(patch_px / cell_px))
     columns, rows = np.maximum(-((origin - slide_px) // cell_px), first.max(0) + across).tolist()
     within = (np.arange(across)[:, None] * columns + np.arange(across)).ravel()
-    return ScoreGrid(tuple(origin.tolist()), cell_px, (rows, columns), (first @ (1, columns))[:, None] + within)
+    cells, covered = np.unique((first @ (1, columns))[:, None] + within, return_inverse=True)
+    return ScoreGrid(tuple(origin.tolist()), cell_px, (rows, columns), cells, covered.reshape(len(coords), -1))

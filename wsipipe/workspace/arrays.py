@@ -7,11 +7,12 @@ with one small read, ten times faster than by opening the file as HDF5.
 import io
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
+from xxhash import xxh3_64_hexdigest
 
 from wsipipe.errors import SlideError
 from wsipipe.workspace.files import Stored, atomic, decode
@@ -28,14 +29,22 @@ class Header(Stored, kw_only=True, frozen=True):
     key: str
     patch_count: int
     patch_size_level0: int | None
+    # Of each array by its name, and of each file that goes with this one by its suffix. Format 1 has none.
+    checksums: dict[str, str] = {}
 
 
 H = TypeVar("H", bound=Header)
 
 
+def checksum(array: "np.ndarray") -> str:
+    return xxh3_64_hexdigest(array.reshape(-1).view("u1").data)
+
+
 def write_arrays(path: Path, header: Header, arrays: Mapping[str, "np.ndarray"]) -> None:
     import h5py
 
+    checksums = header.checksums | {name: checksum(array) for name, array in arrays.items()}
+    header = msgspec.structs.replace(header, checksums=checksums)
     text = msgspec.json.encode(header)
     block_bytes = max(_BLOCK_BYTES, 1 << (len(_MAGIC) + _SIZE_DIGITS + len(text)).bit_length())
     # HDF5 only lays the file out, in memory. Plain writes fill it in: they take no locks, let other threads run,
@@ -87,7 +96,22 @@ def read_header(path: Path, kind: type[H], key: str | None = None) -> H | None:
 def read_arrays(path: Path, *names: str) -> dict[str, "np.ndarray"]:
     """Those of the named arrays that the file holds."""
     with _opened(path) as file:
-        return {name: file[name][()] for name in names if name in file}
+        arrays = {name: file[name][()] for name in names if name in file}
+    expected = header.checksums if (header := read_header(path, Header)) else {}
+    if any(name not in arrays or checksum(arrays[name]) != expected[name] for name in names if name in expected):
+        raise damaged(path)
+    return arrays
+
+
+def intact_note(path: Path) -> Path:
+    """Where it is noted that the file, as it then was, matched its checksums."""
+    return path.parent / ".intact" / path.name
+
+
+def damaged(path: Path) -> SlideError:
+    with suppress(OSError):
+        intact_note(path).unlink()
+    return SlideError(f"{path} is damaged. Run the command that made it again; if that keeps it, delete it first.")
 
 
 def array_offset(path: Path, name: str) -> int:
@@ -103,5 +127,5 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         with h5py.File(path, locking=False) as file:
             yield file
-    except (OSError, KeyError) as error:
-        raise SlideError(f"{path} is damaged ({error}). Delete it and run the command that made it again.") from error
+    except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
+        raise damaged(path) from error

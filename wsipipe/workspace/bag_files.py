@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
-from wsipipe.errors import SlideError
-from wsipipe.workspace.arrays import array_offset
+from wsipipe.reading import changed_while_read
+from wsipipe.workspace.arrays import array_offset, checksum, damaged
 from wsipipe.workspace.features import FeatureFile
 
 
@@ -16,6 +17,7 @@ class BagFiles:
     def __init__(self, bags: Sequence[Sequence[FeatureFile]]) -> None:
         self._bags = bags
         self._offsets: dict[str, int] = {}
+        self._verified: set[Path] = set()
         self.sizes = [sum(file.header.patch_count for file in files) for files in bags]
         self.width = bags[0][0].header.width
 
@@ -26,11 +28,18 @@ class BagFiles:
             end = start + file.header.patch_count
             if rows is None:
                 self._fill(file, [0], [features[start:end]])
+                self._verify_once(file, features[start:end])
             else:
                 first, last = np.searchsorted(rows, (start, end))
                 self._fill(file, (rows[first:last] - start).tolist(), list(features[first:last]))
             start = end
         return features
+
+    def _verify_once(self, file: FeatureFile, features: np.ndarray) -> None:
+        expected = file.header.checksums.get("features")
+        if expected and file.path not in self._verified and checksum(features) != expected:
+            raise damaged(file.path)
+        self._verified.add(file.path)
 
     def _fill(self, file: FeatureFile, first_rows: list[int], buffers: list[np.ndarray]) -> None:
         name = os.fspath(file.path)
@@ -43,4 +52,4 @@ class BagFiles:
                 while left and (count := stream.readinto(left)):  # one read gives at most 2 GB
                     left = left[count:]
                 if left:
-                    raise SlideError(f"{file.path} changed while it was being read. Run the command again.")
+                    raise changed_while_read(file.path)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from wsipipe.errors import SlideError, UsageError, WsipipeError
+from wsipipe.names import as_text
 from wsipipe.progress import Progress
 from wsipipe.resources import run_ahead
 
@@ -76,7 +77,11 @@ def failure_reason(slide_id: str, error: Exception) -> str:
     if isinstance(error, WsipipeError):
         raise error
     log.debug("%s failed", slide_id, exc_info=error)
-    return (
+    if isinstance(error, OSError | MemoryError):
+        return as_text(
+            f"{slide_id} could not be processed just now ({str(error) or 'out of memory'}). Run the command again."
+        )
+    return as_text(
         f"{slide_id} could not be processed ({type(error).__name__}: {error}). Check that it opens in a slide viewer."
     )
 

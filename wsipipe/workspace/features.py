@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wsipipe.recipes import AnyFeatureRecipe, ImportedRecipe, digest
-from wsipipe.workspace.arrays import read_header
 from wsipipe.workspace.files import stems
 from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.records import FeatureHeader, SlideRecord, TileHeader
-from wsipipe.workspace.results import ResultFolder
+from wsipipe.workspace.results import Failure, ResultFolder, tile_results
 
-AWAITS_EXTRACTION = "not extracted yet"
+NOT_EXTRACTED = "not extracted yet"
 
 
 class FeatureFile(NamedTuple):
@@ -19,46 +18,78 @@ class FeatureFile(NamedTuple):
     header: FeatureHeader
 
 
-def features_key(files: Iterable[FeatureFile]) -> str:
-    return digest([file.header.key for file in files])
+class Obstacle(NamedTuple):
+    """Why a slide has no features. One that `is_waiting` should have them, and may get them on the next try."""
+
+    reason: str
+    is_waiting: bool
+
+
+class Account(NamedTuple):
+    files: dict[str, FeatureFile]
+    obstacles: dict[str, Obstacle]
+
+
+def features_key(keys: Iterable[str]) -> str:
+    return digest(list(keys))
 
 
 class FeatureSet:
     def __init__(self, workspace: Workspace, recipe: AnyFeatureRecipe) -> None:
         self._workspace, self.recipe = workspace, recipe
-        self._results = ResultFolder(workspace.folder(recipe), FeatureHeader)
-        self.folder = self._results.folder
+        self.results = ResultFolder(workspace.folder(recipe), FeatureHeader)
+        self.folder, self.is_imported = self.results.folder, isinstance(recipe, ImportedRecipe)
 
-    def file(self, slide_id: str, record: SlideRecord | None = None) -> FeatureFile | None:
+    def file(self, slide_id: str, record: SlideRecord | None = None, *, verify: bool = True) -> FeatureFile | None:
         """Extracted features must match `record`, if it is given. Imported ones are known by their id alone."""
-        path = self._results.path(slide_id)
-        key = record.key(self.folder) if record and not isinstance(self.recipe, ImportedRecipe) else None
-        header = read_header(path, FeatureHeader, key)
-        return FeatureFile(path, header) if header else None
+        header = self.results.header(slide_id, record.key(self.folder) if record and not self.is_imported else None)
+        if header is None or (verify and not self.results.is_intact(slide_id, header)):
+            return None
+        return FeatureFile(self.results.path(slide_id), header)
 
-    def account(self, records: list[SlideRecord]) -> tuple[dict[str, FeatureFile], dict[str, str]]:
-        """Every slide of the cohort `records`, or every imported one: its file, or the reason that it has none."""
+    def imported(self, *, verify: bool = True) -> dict[str, FeatureFile | None]:
+        """Every slide's file, or None if it is damaged."""
+        found = {name: self.file(name, verify=verify) for name in stems(self.folder, ".h5")}
+        return {(file and file.header.slide_id) or name: file for name, file in found.items()}
+
+    def account(self, records: list[SlideRecord], *, verify: bool = True) -> Account:
+        """Every slide of the cohort `records`, or every imported one."""
         if isinstance(self.recipe, ImportedRecipe):
-            found = {slide_id: self.file(slide_id) for slide_id in stems(self.folder, ".h5")}
-            reasons = {slide_id: f"{self._results.path(slide_id)} is damaged; import it again" for slide_id in found}
-            reasons |= self._results.failures()
-            files = {slide_id: file for slide_id, file in found.items() if file}
-            return files, {slide_id: reason for slide_id, reason in reasons.items() if slide_id not in files}
+            return self._account_for_imported(verify)
         tilings = [self.recipe.tiling, *(file.recipe for file in self._workspace.tilings().values())]
-        tiles = [ResultFolder(self._workspace.folder(tiling), TileHeader) for tiling in tilings]
-        files, reasons = {}, {}
+        tiles = [tile_results(self._workspace.folder(tiling)) for tiling in tilings]
+        account = Account({}, {})
         for record in records:
-            if file := self.file(record.slide_id, record):
-                files[record.slide_id] = file
+            if file := self.file(record.slide_id, record, verify=verify):
+                account.files[record.slide_id] = file
             else:
-                reasons[record.slide_id] = self._results.failure(record) or _tiling_obstacle(tiles, record)
-        return files, reasons
+                failure = self.results.failure(record)
+                account.obstacles[record.slide_id] = _obstacle(failure) if failure else tiling_obstacle(tiles, record)
+        return account
+
+    def _account_for_imported(self, verify: bool) -> Account:
+        account = Account({}, {name: _obstacle(failure) for name, failure in self.results.failures().items()})
+        for slide_id, file in self.imported(verify=verify).items():
+            if file:
+                account.files[slide_id] = file
+                account.obstacles.pop(slide_id, None)
+            else:
+                account.obstacles[slide_id] = Obstacle(
+                    f"{self.results.path(slide_id)} is damaged; import it again", True
+                )
+        return account
 
 
-def _tiling_obstacle(tilings: list[ResultFolder[TileHeader]], record: SlideRecord) -> str:
+def _obstacle(failure: Failure) -> Obstacle:
+    return Obstacle(failure.reason, failure.may_pass)
+
+
+def tiling_obstacle(tilings: list[ResultFolder[TileHeader]], record: SlideRecord) -> Obstacle:
+    if not record.paths[0]:
+        return Obstacle("its record in the workspace is damaged; run `wsipipe tile` on it again", True)
     for tiles in tilings:
-        if header := tiles.fresh(record):
-            return AWAITS_EXTRACTION if header.patch_count else "no tissue was found"
-        if reason := tiles.failure(record):
-            return reason
-    return AWAITS_EXTRACTION
+        if header := tiles.current(record):
+            return Obstacle(NOT_EXTRACTED, True) if header.patch_count else Obstacle("it has no patches", False)
+        if failure := tiles.failure(record):
+            return _obstacle(failure)
+    return Obstacle(NOT_EXTRACTED, True)

@@ -11,8 +11,9 @@ from typing import TypeVar
 import msgspec
 
 from wsipipe.errors import WsipipeError
+from wsipipe.names import name_as_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Stored(msgspec.Struct, kw_only=True, frozen=True):
@@ -76,7 +77,7 @@ def decode(content: bytes, kind: type[T], path: Path) -> T | None:
         if (version := msgspec.json.decode(content, type=Stored).format_version) > FORMAT_VERSION:
             raise WsipipeError(f"{path} has format {version}, from a newer wsipipe. Upgrade wsipipe to read it.")
         return msgspec.json.decode(content, type=kind)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, UnicodeDecodeError):
         return None
 
 
@@ -90,4 +91,5 @@ def read_json(path: Path, kind: type[T]) -> T | None:
 def stems(folder: Path, suffix: str) -> list[str]:
     """The sorted names, less the suffix, of a folder's files that end in it."""
     names = os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208 - far quicker than Path objects
-    return sorted(name.removesuffix(suffix) for name in names if name.endswith(suffix) and not name.startswith("._"))
+    wanted = (name for name in names if name.endswith(suffix) and not name.startswith("._"))
+    return sorted(name_as_text(name.removesuffix(suffix)) for name in wanted)

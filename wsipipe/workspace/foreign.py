@@ -11,6 +11,7 @@ import h5py
 import numpy as np
 
 from wsipipe.errors import SlideError
+from wsipipe.reading import unreadable
 from wsipipe.recipes import ImportedRecipe
 
 _FLOAT16 = np.finfo(np.float16)
@@ -31,6 +32,8 @@ def _hdf5(path: Path) -> Iterator[Any]:
         with h5py.File(path, locking=False) as file:
             yield file
     except OSError as error:
+        if error.errno:
+            raise unreadable(path, error) from error
         raise SlideError(f"{path} is truncated or is not HDF5 ({error}). Copy or extract it again.") from error
 
 
@@ -53,12 +56,17 @@ def _tensor(path: Path) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
 
 
+def _unbatched(array: np.ndarray) -> np.ndarray:
+    """Some published sets are stored as a batch of one: [1, patches, values]."""
+    return array[0] if array.ndim == 3 and len(array) == 1 else array
+
+
 def _width(path: Path, shape: tuple[int, ...]) -> int:
-    if len(shape) != 2 or not all(shape):
+    if len(shape) < 2 or shape[:-2] not in ((), (1,)) or not all(shape):
         raise SlideError(
             f"{path} holds features of shape {list(shape)}. They must be [patches, features], and not empty."
         )
-    return shape[1]
+    return shape[-1]
 
 
 def recipe_of(path: Path) -> ImportedRecipe | None:
@@ -110,7 +118,7 @@ def _as_float16(path: Path, features: np.ndarray) -> np.ndarray:
         raise SlideError(f"{path} has features that are not finite numbers. Extract them again.")
     if largest > float(_FLOAT16.max) or 0 < largest < 16 * float(_FLOAT16.smallest_normal):
         raise SlideError(f"{path} has features up to {largest:.3g}, which float16 cannot hold. Rescale them.")
-    return np.ascontiguousarray(features, np.float16)
+    return np.ascontiguousarray(_unbatched(features), np.float16)
 
 
 def read_foreign(path: Path, patches_path: Path | None) -> Foreign:
@@ -121,7 +129,7 @@ def read_foreign(path: Path, patches_path: Path | None) -> Foreign:
         features = _as_float16(path, file["feats" if "feats" in file else "features"][()])
         if "coords" not in file:
             return Foreign(features, {})
-        coords = np.asarray(file["coords"], float)
+        coords = _unbatched(np.asarray(file["coords"], float))
         if coords.shape != (len(features), 2) or not np.isfinite(coords).all():
             raise SlideError(
                 f"{path} has {len(features):,} patches but coords of shape {coords.shape}. Extract it again."

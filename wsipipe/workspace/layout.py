@@ -3,14 +3,17 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
+from msgspec.structs import replace
+
 from wsipipe.errors import WsipipeError
-from wsipipe.recipes import AnyFeatureRecipe, TilingRecipe
+from wsipipe.names import as_system, name_as_text
+from wsipipe.recipes import AnyFeatureRecipe, TilingRecipe, short_names
 from wsipipe.settings import WORKSPACE_MARKER, Config
-from wsipipe.workspace.files import Stored, read_json, write_bytes, write_json
+from wsipipe.workspace.files import Stored, read_json, remove, write_bytes, write_json
 
 R = TypeVar("R", TilingRecipe, AnyFeatureRecipe)
 
@@ -24,6 +27,10 @@ _HASH = re.compile(r"-[0-9a-f]{8}$")
 class RecipeFile(Stored, Generic[R], frozen=True):
     recipe: R
     origin: Origin
+    # The options with which `extract` last worked on this folder
+    flags: list[str] = []
+    # Of the file of weights, for a folder that format 1 named by that file's fingerprint
+    weights_hash: str | None = None
 
 
 class Workspace:
@@ -58,25 +65,31 @@ class Workspace:
         return self.root / "patches" / recipe.name
 
     def model_folder(self, name: str) -> Path:
-        return self.root / "models" / name
+        return self.root / "models" / as_system(name)
 
     def heatmaps_folder(self, model_name: str) -> Path:
-        return self.root / "heatmaps" / model_name
+        return self.root / "heatmaps" / as_system(model_name)
 
     def predictions_folder(self, model_name: str) -> Path:
-        return self.root / "predictions" / model_name
+        return self.root / "predictions" / as_system(model_name)
 
     def predictions_table(self, model_name: str) -> Path:
-        return self.root / "predictions" / f"{model_name}.csv"
+        return self.root / "predictions" / as_system(f"{model_name}.csv")
 
-    def declare(self, recipe: TilingRecipe | AnyFeatureRecipe, origin: Origin) -> Path:
-        """Make a recipe's folder, and return it."""
+    def declare(self, recipe: TilingRecipe | AnyFeatureRecipe, origin: Origin, **notes: Any) -> Path:
+        """Make a recipe's folder, and return it. `notes` are further fields of its RecipeFile."""
         self.create()
         path = self.folder(recipe) / _RECIPE_FILE
         known = read_json(path, RecipeFile[Any])
-        if known is None or _RANK[known.origin] < _RANK[origin]:
-            write_json(path, RecipeFile(recipe, origin))  # type: ignore[type-var]
+        declared = known or RecipeFile(recipe, origin)  # type: ignore[type-var]
+        declared = replace(declared, origin=max(declared.origin, origin, key=_RANK.__getitem__), **notes)
+        if declared != known:
+            write_json(path, declared)
         return path.parent
+
+    def withdraw(self, recipe: AnyFeatureRecipe) -> None:
+        """Stop listing a folder that has no results."""
+        remove(self.folder(recipe) / _RECIPE_FILE)
 
     def tilings(self) -> dict[str, RecipeFile[TilingRecipe]]:
         return self._recipes("tiles", lambda path: read_json(path, RecipeFile[TilingRecipe]))
@@ -86,18 +99,16 @@ class Workspace:
 
     def models(self) -> list[str]:
         files = (self.root / "models").glob("*/model.json")
-        return sorted(file.parent.name for file in files if not file.parent.name.startswith("."))
+        return sorted(name_as_text(file.parent.name) for file in files if not file.parent.name.startswith("."))
 
     def _recipes(self, kind: str, read: Callable[[Path], RecipeFile[R] | None]) -> dict[str, RecipeFile[R]]:
         paths = sorted((self.root / kind).glob(f"*/{_RECIPE_FILE}"))
         return {path.parent.name: found for path in paths if (found := read(path))}
 
     def choose(self, names: Iterable[str], wanted: str | None, *, flag: str, made_by: str) -> str:
-        """The name that is `wanted`, or else the only one. Never the newest. A recipe's hash may be left off."""
+        """The name that is `wanted`, or else the only one. Never the newest."""
         names = list(names)
-        choices = [
-            name for name in names if not wanted or wanted.lower() in (name.lower(), _HASH.sub("", name).lower())
-        ]
+        choices = [name for name in names if not wanted or wanted.lower() == name.lower()]
         if wanted in names or len(choices) == 1:
             return wanted if wanted in names else choices[0]
         if not names:
@@ -105,3 +116,13 @@ class Workspace:
         problem = "has several to choose from" if choices else f"has none named {wanted!r}"
         options = "".join(f"\n  {flag} {shlex.quote(name)}" for name in choices or names)
         raise WsipipeError(f"{self.root} {problem}. Add one of:{options}")
+
+    def choose_recipe(
+        self, files: Mapping[str, RecipeFile[R]], wanted: str | None, *, flag: str, made_by: str
+    ) -> RecipeFile[R]:
+        """As `choose`. The hash may be left off, or the encoder named alone. Folders that were asked for come first."""
+        spelt = (wanted or "").lower()
+        by_name = [name for name in files if spelt in ("", name.lower(), _HASH.sub("", name).lower())]
+        matches = by_name or [name for name, file in files.items() if spelt in map(str.lower, short_names(file.recipe))]
+        matches = [name for name in matches if files[name].origin != "derived"] or matches
+        return files[self.choose(matches or files, None if matches else wanted, flag=flag, made_by=made_by)]

@@ -8,9 +8,12 @@ from msgspec import Struct
 from wsipipe.errors import WsipipeError
 from wsipipe.recipes import AnyFeatureRecipe
 from wsipipe.results import Calibration, Cohort, Comparison, EpochRecord, Evaluation, HeldOut, Plan, SiteAudit, Target
-from wsipipe.workspace.files import Stored, read_json
+from wsipipe.slides.fingerprint import whole_hash
+from wsipipe.workspace.files import Stored, read_json, write_json
 
 CARD_FILE, METRICS_FILE, REPORT_FILE, NOVELTY_FILE = "model.json", "metrics.json", "report.html", "novelty.safetensors"
+PREDICTIONS_FILE, SPLITS_FILE, EXCLUSIONS_FILE = "predictions.csv", "splits.csv", "exclusions.csv"
+_CHECKSUMS_FILE = "checksums.json"
 
 
 class TrainingRecipe(Struct, frozen=True):
@@ -35,7 +38,7 @@ class FoldResult(Stored, frozen=True):
 
 
 class ModelCard(Stored, frozen=True):
-    # Covers the recipe, the folds, the labels and every slide's features.
+    # Covers the recipe, the method's version, the folds, the labels, every slide's features and the encoder's weights.
     key: str
     features_key: str
     wsipipe_version: str
@@ -46,6 +49,11 @@ class ModelCard(Stored, frozen=True):
     plan: Plan
     # One for each fold of the plan
     results: list[FoldResult]
+    training_version: int = 1
+    # The key of each slide's features. Format 1 has none, nor the sheet's path (from the workspace) and hash.
+    feature_keys: dict[str, str] = {}
+    sheet_path: str = ""
+    sheet_hash: str = ""
 
     @property
     def held_out(self) -> list[HeldOut]:
@@ -68,3 +76,35 @@ def read_card(folder: Path) -> ModelCard:
     if card := read_json(folder / CARD_FILE, ModelCard):
         return card
     raise WsipipeError(f"{folder / CARD_FILE} is missing or damaged. Copy the whole model folder again, or train anew.")
+
+
+class _Checksums(Stored, frozen=True):
+    by_file: dict[str, str]
+
+
+def files_of(card: ModelCard) -> list[str]:
+    folds = (fold_path(Path(), index).name for index in range(len(card.results)))
+    return [CARD_FILE, METRICS_FILE, REPORT_FILE, NOVELTY_FILE, PREDICTIONS_FILE, SPLITS_FILE, EXCLUSIONS_FILE, *folds]
+
+
+def write_checksums(folder: Path, names: list[str]) -> None:
+    """Those of other files stay as they are, so that damage is never taken for the truth."""
+    stored = read_json(folder / _CHECKSUMS_FILE, _Checksums)
+    hashes = {name: whole_hash(folder / name) for name in names}
+    write_json(folder / _CHECKSUMS_FILE, _Checksums((stored.by_file if stored else {}) | hashes))
+
+
+def has_checksums(folder: Path, names: list[str]) -> bool:
+    stored = read_json(folder / _CHECKSUMS_FILE, _Checksums)
+    return bool(stored and stored.by_file.keys() >= set(names))
+
+
+def damaged_files(folder: Path, names: list[str]) -> list[str]:
+    """Those that are missing, or differ from their checksum. Format 1 has no checksums."""
+    stored = read_json(folder / _CHECKSUMS_FILE, _Checksums)
+    expected = stored.by_file if stored else {}
+    return [
+        name
+        for name in names
+        if not (folder / name).is_file() or (name in expected and whole_hash(folder / name) != expected[name])
+    ]

@@ -1,13 +1,19 @@
 """What a model said of one slide, as `predict` and `heatmap` store it."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
 
+from wsipipe.names import file_name
+from wsipipe.recipes import digest
 from wsipipe.results import Bag
 from wsipipe.workspace.arrays import Header
 from wsipipe.workspace.files import Stored, read_json, stems
+from wsipipe.workspace.results import ResultFolder
+
+LOCALISATION_FILE = "localisation.csv"
 
 # Who scored a slide: the folds that held its patient out, all folds for a new patient, or folds that learnt from it
 Basis = Literal["held out", "new", "trained on"]
@@ -33,6 +39,13 @@ class Prediction(Stored, frozen=True):
     score: Score
     # The slide's label and patient, where a sheet gave them
     labelled: Bag | None
+    # The feature set, and the ids in it of the slides that were scored as one bag. Format 1 has neither.
+    features: str = ""
+    members: list[str] = []
+
+
+def prediction_key(model_key: str, folds: list[int], basis: Basis, feature_keys: list[str]) -> str:
+    return digest(model_key, (folds, basis), feature_keys)
 
 
 class HeatmapHeader(Header, kw_only=True, frozen=True):
@@ -41,11 +54,20 @@ class HeatmapHeader(Header, kw_only=True, frozen=True):
     localisation: dict[str, float | None] = {}
 
 
+def heatmap_results(folder: Path) -> ResultFolder[HeatmapHeader]:
+    return ResultFolder(folder, HeatmapHeader, companions=(".png", ".geojson", ".ome.zarr"))
+
+
 def prediction_path(folder: Path, slide_id: str) -> Path:
-    return folder / "slides" / f"{slide_id}.json"
+    return folder / "slides" / file_name(slide_id, ".json")
 
 
-def read_predictions(folder: Path, model_key: str) -> list[Prediction]:
-    """Those made by this very model, and not by an earlier one of its name."""
-    found = (read_json(prediction_path(folder, name), Prediction) for name in stems(folder / "slides", ".json"))
-    return [prediction for prediction in found if prediction and prediction.model_key == model_key]
+def read_predictions(folder: Path, leave_out: Collection[str] = ()) -> list[Prediction]:
+    """Some may be out of date."""
+    names = [name for name in stems(folder / "slides", ".json") if name not in leave_out]
+    return list(filter(None, (read_json(prediction_path(folder, name), Prediction) for name in names)))
+
+
+def read_drawn(folder: Path) -> list[HeatmapHeader]:
+    """The headers in a folder of heatmaps. Some may be out of date."""
+    return list(filter(None, map(heatmap_results(folder).header, stems(folder, ".h5"))))

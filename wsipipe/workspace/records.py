@@ -1,14 +1,22 @@
 """What the workspace knows of each slide, and of each slide's results."""
 
 import os
+import re
 from pathlib import Path
 
 import msgspec
 
+from wsipipe.names import as_system, file_name, name_as_text
 from wsipipe.recipes import digest
+from wsipipe.slides.fingerprint import Stamp
 from wsipipe.workspace.arrays import Header
-from wsipipe.workspace.files import Stored, read_json, stems, write_json
+from wsipipe.workspace.files import FORMAT_VERSION, Stored, read_json, stems, write_json
 from wsipipe.workspace.layout import Workspace
+
+# Of a cohort slide that was scored with other regions or another resolution
+VARIANT_SUFFIX = "~adjusted"
+_ID_SUFFIX = re.compile(rf"(~[0-9a-f]{{8}}|{VARIANT_SUFFIX})$")
+_ESCAPED_BYTE = re.compile(rb"\\x([89a-f][0-9a-f])")
 
 
 class SlideFacts(msgspec.Struct, frozen=True):
@@ -19,13 +27,18 @@ class SlideFacts(msgspec.Struct, frozen=True):
     mpp_source: str
     mpp_doubt: str | None
     has_icc_profile: bool
+    reading_version: int = 1
+
+
+# Absolute, and relative to the workspace
+PathHints = tuple[str, str]
 
 
 class SlideRecord(Stored, kw_only=True, frozen=True):
     slide_id: str
     fingerprint: str
-    # Only hints: a slide is known by its fingerprint. The second is relative to the workspace.
-    paths: tuple[str, str]
+    # Only hints: a slide is known by its content.
+    paths: PathHints
     # False for a slide that was only predicted or drawn
     in_cohort: bool
     # None if the file could not be opened
@@ -34,6 +47,20 @@ class SlideRecord(Stored, kw_only=True, frozen=True):
     fallback_mpp: float | None = None
     # A file in the workspace's regions folder, named by its content
     regions: str | None = None
+    # The file's when it was last checked. Format 1 has none.
+    stamp: Stamp | None = None
+    # Of every byte. A large slide gets it when it is extracted, and until then has that of the pixels that `tile` read.
+    content_hash: str | None = None
+    overview_hash: str | None = None
+    # Tells apart contents that share a fingerprint
+    revision: str = ""
+    # True while results from format 1, which knew no hashes, are in use
+    predates_hashes: bool = True
+
+    @property
+    def name(self) -> str:
+        """The id of its file. The slide's id has a suffix where another slide already had that one."""
+        return self.slide_id if self.in_cohort else without_id_suffix(self.slide_id)
 
     @property
     def resolution(self) -> tuple[float | None, str]:
@@ -44,25 +71,46 @@ class SlideRecord(Stored, kw_only=True, frozen=True):
             return self.facts.stated_mpp, self.facts.mpp_source
         return self.fallback_mpp, "--slide-mpp" if self.fallback_mpp else "none"
 
+    @property
+    def inputs(self) -> tuple[object, ...]:
+        """Everything about the slide that its results depend on."""
+        reading_version = self.facts.reading_version if self.facts else 1
+        since_format_2 = (self.revision, reading_version) if self.revision or reading_version > 1 else ()
+        return self.fingerprint, self.resolution[0], self.regions, *since_format_2
+
     def key(self, folder: Path) -> str:
         """The key of this slide's result in a recipe's folder, whose name holds the recipe's hash."""
-        return digest(folder.name, self.fingerprint, self.resolution[0], self.regions)
+        return digest(name_as_text(folder.name), *self.inputs)
 
     def locate(self, workspace: Workspace) -> Path | None:
-        # A workspace that was copied together with its slides should use the copies.
-        candidates = (os.path.normpath(workspace.root.absolute() / self.paths[1]), self.paths[0])
-        return next((Path(path) for path in candidates if os.path.exists(path)), None)  # noqa: PTH110
+        return locate(workspace, self.paths)
 
 
-def path_hints(workspace: Workspace, path: Path) -> tuple[str, str]:
-    absolute, relative = (
-        os.fsencode(p).decode(errors="replace") for p in (path, os.path.relpath(path, workspace.root))
-    )
-    return absolute, relative
+def without_id_suffix(slide_id: str) -> str:
+    return _ID_SUFFIX.sub("", slide_id)
+
+
+def path_hints(workspace: Workspace, path: Path) -> PathHints:
+    return name_as_text(os.path.abspath(path)), name_as_text(os.path.relpath(path, workspace.root))  # noqa: PTH100
+
+
+def locate(workspace: Workspace, hints: PathHints) -> Path | None:
+    # A workspace that was copied together with its slides should use the copies.
+    for hint in filter(None, reversed(hints)):
+        for spelling in dict.fromkeys((as_system(hint), _with_raw_bytes(hint))):
+            path = os.path.abspath(os.path.join(workspace.root, spelling))  # noqa: PTH100, PTH118 - quicker than Path
+            if os.path.exists(path):  # noqa: PTH110
+                return Path(path)
+    return None
+
+
+def _with_raw_bytes(hint: str) -> str:
+    """Undo the escapes that stand for bytes which are not UTF-8."""
+    return os.fsdecode(_ESCAPED_BYTE.sub(lambda escape: bytes.fromhex(escape[1].decode()), hint.encode()))
 
 
 def record_path(workspace: Workspace, slide_id: str) -> Path:
-    return workspace.slides_folder / f"{slide_id}.json"
+    return workspace.slides_folder / file_name(slide_id, ".json")
 
 
 def read_record(workspace: Workspace, slide_id: str) -> SlideRecord | None:
@@ -70,13 +118,16 @@ def read_record(workspace: Workspace, slide_id: str) -> SlideRecord | None:
 
 
 def write_record(workspace: Workspace, record: SlideRecord) -> None:
-    write_json(record_path(workspace, record.slide_id), record)
+    write_json(record_path(workspace, record.slide_id), msgspec.structs.replace(record, format_version=FORMAT_VERSION))
 
 
 def read_records(workspace: Workspace) -> list[SlideRecord]:
-    folder = workspace.slides_folder
-    records = (read_json(folder / f"{slide_id}.json", SlideRecord) for slide_id in stems(folder, ".json"))
-    return [record for record in records if record]
+    """A damaged record becomes one without a path, so that its slide does not drop out of the cohort unseen."""
+    return [
+        read_record(workspace, slide_id)
+        or SlideRecord(slide_id=slide_id, fingerprint="", paths=("", ""), in_cohort=True)
+        for slide_id in stems(workspace.slides_folder, ".json")
+    ]
 
 
 def cohort_records(workspace: Workspace) -> list[SlideRecord]:
@@ -91,6 +142,8 @@ class TileHeader(Header, kw_only=True, frozen=True):
     blurred_patches: int
     doubt: float
     doubts: tuple[str, ...]
+    # How many of the first doubts are about the file, and not about its mask
+    file_doubt_count: int = 0
 
 
 class FeatureHeader(Header, kw_only=True, frozen=True):
@@ -102,3 +155,6 @@ class FeatureHeader(Header, kw_only=True, frozen=True):
     patch_size_um: float | None = None
     # Device, precision, threads and library versions: recorded, and not part of the key
     made_with: dict[str, str | int] = {}
+    # Of imported features, which have no record: the id, which a file name may cut short, and whether `train` uses them
+    slide_id: str = ""
+    in_cohort: bool = True

@@ -2,51 +2,110 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic
 
-from wsipipe.workspace.arrays import H, read_header, write_arrays
+from msgspec.structs import replace
+
+from wsipipe.errors import ReadError, SlideError
+from wsipipe.names import file_name
+from wsipipe.slides.fingerprint import unguarded_stamp, whole_hash
+from wsipipe.workspace.arrays import H, intact_note, read_arrays, read_header, write_arrays
+from wsipipe.workspace.batch import failure_reason
 from wsipipe.workspace.files import Stored, read_json, remove, stems, write_json
-from wsipipe.workspace.records import SlideRecord
+from wsipipe.workspace.records import SlideRecord, TileHeader
 
 if TYPE_CHECKING:
     import numpy as np
 
 
-class _Failure(Stored, frozen=True):
+class Failure(Stored, frozen=True):
     key: str
     reason: str
+    # True when the cause lay in the disk or the machine, and not in the slide
+    may_pass: bool = False
 
 
 class ResultFolder(Generic[H]):
-    def __init__(self, folder: Path, header_type: type[H]) -> None:
-        self.folder, self._header_type = folder, header_type
+    """A result is an HDF5 file, which vouches for its `companions`: the slide's files with these suffixes."""
+
+    def __init__(self, folder: Path, header_type: type[H], companions: tuple[str, ...] = ()) -> None:
+        self.folder, self._header_type, self._companions = folder, header_type, companions
 
     def path(self, slide_id: str, suffix: str = ".h5") -> Path:
-        return self.folder / f"{slide_id}{suffix}"
+        return self.folder / file_name(slide_id, suffix)
+
+    def header(self, slide_id: str, key: str | None = None) -> H | None:
+        """None unless there is a result and, where `key` is given, it was made from that input."""
+        return read_header(self.path(slide_id), self._header_type, key)
+
+    def current(self, record: SlideRecord) -> H | None:
+        return self.header(record.slide_id, record.key(self.folder))
 
     def fresh(self, record: SlideRecord) -> H | None:
-        return read_header(self.path(record.slide_id), self._header_type, record.key(self.folder))
+        """The header of a result that is both current and undamaged."""
+        header = self.current(record)
+        return header if header and self.is_intact(record.slide_id, header) else None
+
+    def is_intact(self, slide_id: str, header: H) -> bool:
+        """Reads the files only if their sizes or dates have changed since they were last found whole."""
+        try:
+            stamps = self._stamps(slide_id)
+            if not header.checksums or _read_note(self.path(slide_id)) == stamps:
+                return True
+            read_arrays(self.path(slide_id), *(name for name in header.checksums if name not in self._companions))
+            if not self._hash_companions(slide_id).items() <= header.checksums.items():
+                return False
+        except (FileNotFoundError, SlideError):
+            return False
+        _write_note(self.path(slide_id), stamps)
+        return True
+
+    def _stamps(self, slide_id: str) -> bytes:
+        return repr([unguarded_stamp(self.path(slide_id, end))[:2] for end in (".h5", *self._companions)]).encode()
+
+    def _hash_companions(self, slide_id: str) -> dict[str, str]:
+        return {suffix: whole_hash(self.path(slide_id, suffix)) for suffix in self._companions}
 
     def write(self, slide_id: str, header: H, arrays: Mapping[str, "np.ndarray"]) -> None:
-        write_arrays(self.path(slide_id), header, arrays)
+        """Write the companions first."""
+        write_arrays(self.path(slide_id), replace(header, checksums=self._hash_companions(slide_id)), arrays)
+        _write_note(self.path(slide_id), self._stamps(slide_id))
         remove(self.path(slide_id, ".failed"))
 
-    def failure(self, record: SlideRecord) -> str | None:
-        failure = read_json(self.path(record.slide_id, ".failed"), _Failure)
-        return failure.reason if failure and failure.key == record.key(self.folder) else None
+    def failure(self, record: SlideRecord) -> Failure | None:
+        failure = read_json(self.path(record.slide_id, ".failed"), Failure)
+        return failure if failure and failure.key == record.key(self.folder) else None
 
-    def failures(self) -> dict[str, str]:
+    def failures(self) -> dict[str, Failure]:
         """Every stored failure, whatever its input was."""
-        found = {
-            slide_id: read_json(self.path(slide_id, ".failed"), _Failure) for slide_id in stems(self.folder, ".failed")
-        }
-        return {slide_id: failure.reason for slide_id, failure in found.items() if failure}
+        found = {name: read_json(self.path(name, ".failed"), Failure) for name in stems(self.folder, ".failed")}
+        return {slide_id: failure for slide_id, failure in found.items() if failure}
 
-    def write_failure(self, slide: SlideRecord | str, reason: str) -> None:
-        """An imported slide has only an id."""
+    def write_failure(self, slide: SlideRecord | str, error: Exception) -> str:
+        """Store why a slide failed, and return the reason. An imported slide has only an id."""
         slide_id, key = (slide, "") if isinstance(slide, str) else (slide.slide_id, slide.key(self.folder))
-        write_json(self.path(slide_id, ".failed"), _Failure(key, reason))
+        failure = Failure(key, failure_reason(slide_id, error), isinstance(error, ReadError | OSError | MemoryError))
+        write_json(self.path(slide_id, ".failed"), failure)
+        return failure.reason
+
+
+def _read_note(path: Path) -> bytes:
+    try:
+        return intact_note(path).read_bytes()
+    except OSError:
+        return b""
+
+
+def _write_note(path: Path, stamps: bytes) -> None:
+    with suppress(OSError):  # in a read-only workspace the files are merely checked again
+        intact_note(path).parent.mkdir(exist_ok=True)
+        intact_note(path).write_bytes(stamps)
+
+
+def tile_results(folder: Path) -> ResultFolder[TileHeader]:
+    return ResultFolder(folder, TileHeader, companions=(".jpg", ".geojson"))
 
 
 def rebuild(sources: Path, write: Callable[[], None]) -> None:

@@ -27,19 +27,29 @@ def pseudo_inverse(matrices: Tensor, iterations: int = 6) -> Tensor:
     return inverse
 
 
-def nystrom(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, landmarks: int) -> tuple[Tensor, Tensor]:
-    """Approximate attention on [B, heads, T, width]. Also return the first token's weights [B, heads, 1, T]."""
-    padding = -query.shape[2] % landmarks
-    query, key, value = (functional.pad(part, (0, 0, padding, 0)) for part in (query, key, value))
-    query = query * query.shape[-1] ** -0.5
+def nystrom(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, landmarks: int, first: int = 0
+) -> tuple[Tensor, Tensor]:
+    """Approximate attention on [B, heads, T, width], where T is a multiple of `landmarks`.
+
+    Also returns the weights [B, heads, 1, T] of token `first`.
+    Fused attention never stores a [T, landmarks] matrix for each head, which would be most of a step's memory.
+    """
     query_marks, key_marks = (part.unflatten(2, (landmarks, -1)).mean(3) for part in (query, key))
-    to_marks = (query @ key_marks.mT).softmax(-1)[:, :, padding:]
-    from_marks = (query_marks @ key.mT + functional.pad(bias, (padding, 0))).softmax(-1)
+    from_marks = functional.scaled_dot_product_attention(query_marks, key, value, bias)
     with torch.autocast(query.device.type, enabled=False):  # the iteration needs float32
-        inverse = pseudo_inverse((query_marks.float() @ key_marks.float().mT).softmax(-1))
-        weights = to_marks[:, :, :1].float() @ inverse @ from_marks
-        summary = inverse @ (from_marks @ value.float())
-    return to_marks @ summary, weights[..., padding:]
+        inverse = pseudo_inverse(_weights(query_marks.float(), key_marks.float()))
+        summary = inverse @ from_marks.float()
+    mixed = functional.scaled_dot_product_attention(query, key_marks, summary.to(query.dtype))
+    with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
+        on_marks = _weights(query[:, :, first, None].float(), key_marks.float()) @ inverse
+        heads = zip(*(part.split(1, 1) for part in (on_marks, query_marks, key)), strict=True)
+        weights = [head @ _weights(marks.float(), keys.float(), bias) for head, marks, keys in heads]
+    return mixed, torch.cat(weights, 1)
+
+
+def _weights(query: Tensor, key: Tensor, bias: Tensor | float = 0) -> Tensor:
+    return (query * query.shape[-1] ** -0.5 @ key.mT + bias).softmax(-1)
 
 
 class SelfAttention(nn.Module):
@@ -53,14 +63,24 @@ class SelfAttention(nn.Module):
             self.local = nn.Conv2d(hp.heads, hp.heads, (_TAPS, 1), padding=(_TAPS // 2, 0), groups=hp.heads, bias=False)
 
     def forward(self, tokens: Tensor, bias: Tensor, class_token_only: bool = False) -> Attended:
-        parts = self.query_key_value(self.norm(tokens))
+        # Zeros in front fill the landmarks' segments. Added here, they need no second copy of the three parts.
+        padding = -tokens.shape[1] % self.landmarks if self.landmarks else 0
+        parts = self.query_key_value(functional.pad(self.norm(tokens), (0, 0, padding, 0)))
         query, key, value = parts.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        bias = bias[:, None, None]
-        wanted = slice(1 if class_token_only else None)
+        bias = functional.pad(bias, (padding, 0))[:, None, None]
+        wanted = slice(padding, padding + 1 if class_token_only else None)
+        values = parts[:, padding:].chunk(3, -1)[2]
         if self.landmarks:
-            mixed, weights = nystrom(query, key, value, bias, self.landmarks)
-            mixed = (mixed + self.local(value))[:, :, wanted]
+            mixed, weights = nystrom(query, key, value, bias, self.landmarks, first=padding)
+            nearby = self._convolve(values[:, :_TAPS])[:, :1] if class_token_only else self._convolve(values)
+            mixed = nearby.add_(mixed[:, :, wanted].transpose(1, 2).flatten(2))
         else:
             mixed = functional.scaled_dot_product_attention(query[:, :, wanted], key, value, bias)
-            weights = (query[:, :, :1] @ key.mT * key.shape[-1] ** -0.5 + bias).softmax(-1)
-        return Attended(self.output(mixed.transpose(1, 2).flatten(2)), weights[:, :, 0].mT, parts.chunk(3, -1)[2])
+            mixed, weights = mixed.transpose(1, 2).flatten(2), _weights(query[:, :, :1], key, bias)
+        return Attended(self.output(mixed), weights[:, :, 0, padding:].mT, values)
+
+    def _convolve(self, values: Tensor) -> Tensor:
+        """`self.local` along the tokens of values [B, T, H]. Laid out by heads, a CPU would make four copies."""
+        kernel = self.local.weight.repeat_interleave(values.shape[2] // self.heads, 0)
+        column = values.contiguous()[:, :, None].permute(0, 3, 1, 2)
+        return functional.conv2d(column, kernel, padding=self.local.padding, groups=len(kernel))[..., 0].mT

@@ -66,14 +66,15 @@ class TransMIL(Aggregator):
         tokens = torch.cat([self.class_token.expand(len(tiles), -1, -1), tiles.float()], 1)
         # Normalised, so that the scale of the prior does not decide how much the class token attends to itself.
         bias = functional.pad(batch.bias.log_softmax(1) if self.hp.scorer else batch.bias, (1, 0))
-        first = self.first(tokens, bias)
-        tokens = tokens + first.update
+        update, first_attention = self.first(tokens, bias)[:2]
+        tokens = tokens + update
+        del update  # as large as the bag
         tokens = torch.cat([tokens[:, :1], self.position(tokens[:, 1:], batch.sizes)], 1)
         second = self.second(tokens, bias, class_token_only=True)
         embedding = self.norm(tokens[:, 0] + second.update[:, 0])
         attention = second.class_attention[:, 1:].mean(-1, keepdim=True).clamp(min=1e-30).log()
         parts = torch.cat([tokens[:, :1], second.values[:, 1:]], 1)
-        salience = hide_padding(first.class_attention[:, 1:], batch.bias)
+        salience = hide_padding(first_attention[:, 1:], batch.bias)
         return Pooled(self.head(embedding), embedding, attention, parts, salience)
 
     def evidence(self, pooled: Pooled) -> Tensor:

@@ -1,0 +1,111 @@
+"""A study that format 1 stored opens whole."""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+import safetensors.numpy
+
+import wsipipe
+from tests.made_slides import damage_tiles
+from tests.outputs import table
+from tests.releases.store import MODELS, TILING, write_weights
+from wsipipe.stages import freshness
+from wsipipe.stages.browsing import Browser
+
+
+def results(*patterns):
+    return {path: (path.stat().st_mtime_ns, path.read_bytes()) for pattern in patterns for path in Path().glob(pattern)}
+
+
+@pytest.fixture(params=["small", "large"])
+def stored(here, monkeypatch, request):
+    """Afterwards, no tile or feature may have been written again."""
+    with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as tar:
+        tar.extractall(filter="data")
+    monkeypatch.setattr(freshness, "SMALL_SLIDE_BYTES", {"small": 10**9, "large": 0}[request.param])
+    before = results("*/tiles/*/*.h5", "*/features/*/*.h5")
+    yield
+    assert before.items() <= results("*/tiles/*/*.h5", "*/features/*/*.h5").items()
+
+
+def scores(path):
+    return {name: (row.get("basis"), float(row.get("p_tumor") or row["risk"])) for name, row in table(path).items()}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_its_models_score_as_they_did_without_the_weights(stored, name):
+    before = scores(f"wsipipe-out/predictions/{name}.csv")
+    reused = wsipipe.predict("slides", model=name)
+    assert (len(reused.reused), scores(reused.path)) == (8, before)
+    for number in range(8):
+        Path(f"wsipipe-out/predictions/{name}/slides/s{number}.json").unlink()
+    again = wsipipe.predict("slides", model=name)
+    assert len(again.done) == 8
+    for slide_id, (basis, score) in scores(again.path).items():
+        assert (basis, score) == (before[slide_id][0], pytest.approx(before[slide_id][1], abs=1e-4))
+
+
+def test_nothing_is_tiled_encoded_trained_or_drawn_again(stored):
+    folds, weights = results("wsipipe-out/models/*/*.safetensors"), write_weights("weights.safetensors")
+    for _ in range(2):
+        steps = [wsipipe.tile("slides", **TILING), wsipipe.tile("slides"), wsipipe.extract(**weights)]
+        steps += [wsipipe.train(name=name, **MODELS[name]) for name in ("abmil", "mhim", "survival")]
+        assert [(len(step.reused), step.done, step.failed) for step in steps] == [(8, [], {})] * 6
+        assert wsipipe.heatmap("slides/s1.tif", model="abmil", picture_px=400).reused == ["s1"]
+        shutil.copytree("slides", "copies", copy_function=shutil.copy)
+        shutil.rmtree("slides")
+        Path("copies").rename("slides")
+    assert results("wsipipe-out/models/*/*.safetensors") == folds
+    metrics = json.loads(Path("wsipipe-out/models/survival/metrics.json").read_text())["evaluation"]
+    by_fold = [part["metrics"]["c_index"] for part in metrics["by_fold"]]
+    assert metrics["by_slide"]["metrics"]["c_index"]["value"] == pytest.approx(sum(by_fold) / 2)
+
+
+def test_status_and_the_viewer_show_all_of_it(stored):
+    status = "\n".join(wsipipe.status().lines)
+    assert "mean of 2 folds" in status
+    assert "1 heatmap, 10 predictions" in status
+    browser = Browser(wsipipe.Workspace(), wsipipe.load_model("abmil"))
+    assert [bool(row.prediction) for row in browser.rows] == [True] * 10
+    assert "held this patient out" in browser.describe("relative")["summary"]
+
+
+def test_its_imported_features_are_not_copied_again(stored):
+    before = scores("imported/predictions/abmil.csv")
+    steps = [
+        wsipipe.import_features("clam", workspace="imported"),
+        wsipipe.train(workspace="imported", **MODELS["abmil"]),
+    ]
+    steps.append(wsipipe.predict(workspace="imported"))
+    assert [len(step.reused) for step in steps] == [8] * 3
+    assert scores(steps[-1].path) == before
+
+
+def test_only_the_model_whose_method_was_corrected_is_trained_again(stored):
+    assert "Model unbalanced: out of date" in "\n".join(wsipipe.status().lines)
+    assert len(wsipipe.train(name="unbalanced", **MODELS["unbalanced"]).done) == 8
+    assert list(Path("wsipipe-out/models/.replaced").glob("unbalanced-*/fold-0.safetensors"))
+
+
+def test_other_weights_with_the_same_fingerprint_get_features_of_their_own(stored):
+    from wsipipe.slides.fingerprint import fingerprint
+
+    (original,), weights = wsipipe.Workspace().feature_sets().values(), write_weights(Path("weights.safetensors"))
+    state = safetensors.numpy.load_file(weights["weights"])
+    for name in sorted(name for name in state if "bn" in name and name.endswith(".bias")):
+        safetensors.numpy.save_file(state | {name: state[name] + 1}, weights["weights"])
+        if fingerprint(weights["weights"]) == original.recipe.weights_file:
+            break
+    assert fingerprint(weights["weights"]) == original.recipe.weights_file
+    assert len(wsipipe.extract(**weights).done) == 8
+
+
+def test_a_slide_that_changes_afterwards_is_noticed(here):
+    with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as tar:
+        tar.extractall(filter="data")
+    wsipipe.tile("slides")
+    damage_tiles(Path("slides/s1.tif"), [5])
+    assert wsipipe.tile("slides").done == ["s1"]

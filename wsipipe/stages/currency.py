@@ -1,0 +1,119 @@
+"""Whether a stored model or score still speaks of the slides, features and labels that are there now."""
+
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
+
+from wsipipe.errors import WsipipeError
+from wsipipe.names import as_system
+from wsipipe.recipes import AnyFeatureRecipe, ImportedRecipe, same_weights
+from wsipipe.slides.fingerprint import whole_hash
+from wsipipe.stages.attribution import Attribution
+from wsipipe.stages.freshness import replaced_slides
+from wsipipe.workspace.features import FeatureSet, features_key
+from wsipipe.workspace.layout import Workspace
+from wsipipe.workspace.models import ModelCard
+from wsipipe.workspace.predictions import Prediction, prediction_key
+from wsipipe.workspace.records import FeatureHeader, SlideRecord, read_records, without_id_suffix
+
+
+class Sources:
+    """The workspace's slides and features as they are now. Each is looked at once, and nothing is written."""
+
+    def __init__(self, space: Workspace, just_checked: Collection[str] = ()) -> None:
+        self.space, self._just_checked = space, just_checked
+        self._imported: dict[str, dict[str, FeatureHeader]] = {}
+        self._sets: dict[str, FeatureSet] = {}
+
+    @cached_property
+    def records(self) -> dict[str, SlideRecord]:
+        return {record.slide_id: record for record in read_records(self.space)}
+
+    @cached_property
+    def replaced(self) -> set[str]:
+        """The slides whose files have changed since any command last took them in."""
+        return replaced_slides(
+            self.space, [one for one in self.records.values() if one.slide_id not in self._just_checked]
+        )
+
+    @cached_property
+    def recipes(self) -> dict[str, AnyFeatureRecipe]:
+        return {name: file.recipe for name, file in self.space.feature_sets().items()}
+
+    def _feature_set(self, name: str) -> FeatureSet:
+        if name not in self._sets:
+            self._sets[name] = FeatureSet(self.space, self.recipes[name])
+        return self._sets[name]
+
+    def features_of(self, set_name: str, slide_id: str) -> tuple[str, str]:
+        """The key that the slide's features would have now, and its fingerprint. Both are empty if it is gone."""
+        if set_name not in self.recipes:
+            return "", ""
+        features = self._feature_set(set_name)
+        if not features.is_imported:
+            record = None if slide_id in self.replaced else self.records.get(slide_id)
+            return (record.key(features.folder), record.fingerprint) if record else ("", "")
+        if set_name not in self._imported:
+            self._imported[set_name] = {
+                name: file.header for name, file in features.imported(verify=False).items() if file
+            }
+        header = self._imported[set_name].get(slide_id)
+        return (header.key, header.fingerprint) if header else ("", "")
+
+    def has_training_data(self, card: ModelCard) -> bool:
+        """False once a training slide, its features or the encoder's weights have been replaced.
+
+        A model that was copied in, or whose features were cleared away, has nothing here to disagree with.
+        """
+        set_name, slide_ids = card.recipe.features.name, [one for bag in card.cohort.bags for one in bag.slide_ids]
+        keys = [self.features_of(set_name, slide_id)[0] for slide_id in slide_ids]
+        if not (any(keys) or self.replaced.intersection(slide_ids)):
+            return True
+        header = self._feature_set(set_name).results.header(slide_ids[0]) if set_name in self.recipes else None
+        return features_key(keys) == card.features_key and same_weights(
+            [card.weights_digest, header.weights_digest if header else None]
+        )
+
+    def has_training_labels(self, card: ModelCard) -> bool:
+        """False once the sheet gives a training slide another label or patient."""
+        sheet = self.space.root / as_system(card.sheet_path)
+        if not (card.sheet_path and sheet.is_file()) or whole_hash(sheet) == card.sheet_hash:
+            return True
+        from wsipipe.cohort.labels import load_cohort  # the sheet readers are slow to import
+
+        cohort = card.cohort
+        fingerprints = {
+            name: known for bag in cohort.bags for name, known in zip(bag.slide_ids, bag.fingerprints, strict=True)
+        }
+        try:
+            return load_cohort(sheet, cohort.target, fingerprints, pool_patients=cohort.pooled).bags == cohort.bags
+        except WsipipeError:
+            return False
+
+    def current(
+        self, card: ModelCard, attribution: Attribution, predictions: Iterable[Prediction]
+    ) -> Iterator[Prediction]:
+        """Those that this model would give again: from the same features, and by the same folds."""
+        for prediction in predictions:
+            if prediction.model_key != card.key:
+                continue
+            is_imported = isinstance(card.recipe.features, ImportedRecipe)
+            set_names = (
+                [prediction.features]
+                if prediction.features
+                else self.recipes
+                if is_imported
+                else [card.recipe.features.name]
+            )
+            if any(self._would_repeat(card, attribution, prediction, name, is_imported) for name in set_names):
+                yield prediction
+
+    def _would_repeat(
+        self, card: ModelCard, attribution: Attribution, prediction: Prediction, set_name: str, is_imported: bool
+    ) -> bool:
+        name = without_id_suffix(prediction.slide_id)
+        own_key, fingerprint = self.features_of(set_name, name if is_imported else prediction.slide_id)
+        if card.cohort.pooled and not prediction.members:  # format 1 did not say whose slides were pooled
+            return bool(own_key)
+        keys = [self.features_of(set_name, member)[0] for member in prediction.members] or [own_key]
+        folds, basis, _ = attribution.scorers(name, fingerprint, prediction.labelled)
+        return prediction.key == prediction_key(card.key, folds, basis, keys)

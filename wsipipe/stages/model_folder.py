@@ -1,0 +1,93 @@
+"""Keeps a model's folder true: its tables and report, its comparisons, and what a newer model pushes aside."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from wsipipe.cohort.tables import predictions_csv, splits_csv
+from wsipipe.results import Cohort, Comparison, SiteAudit
+from wsipipe.stages.currency import Sources
+from wsipipe.workspace.batch import Outcome
+from wsipipe.workspace.files import read_json, write_bytes, write_json
+from wsipipe.workspace.layout import Workspace
+from wsipipe.workspace.models import (
+    CARD_FILE,
+    EXCLUSIONS_FILE,
+    METRICS_FILE,
+    PREDICTIONS_FILE,
+    REPORT_FILE,
+    SPLITS_FILE,
+    Metrics,
+    ModelCard,
+    write_checksums,
+)
+
+
+def _labels(cohort: Cohort) -> object:
+    return cohort.target.task, cohort.target.classes, [(bag.name, bag.value, bag.event) for bag in cohort.bags]
+
+
+def _current_card(sources: Sources, name: str) -> ModelCard | None:
+    card = read_json(sources.space.model_folder(name) / CARD_FILE, ModelCard)
+    return card if card and sources.has_training_data(card) else None
+
+
+def _compare_with_others(sources: Sources, name: str, card: ModelCard) -> list[Comparison]:
+    """Paired tests against the workspace's current models that had the same labels and test folds."""
+    from wsipipe.cohort.evaluation import compare
+
+    others = {other: _current_card(sources, other) for other in sources.space.models() if other != name}
+    return [
+        replace(comparison, other_key=other.key)
+        for other_name, other in others.items()
+        if other and _labels(other.cohort) == _labels(card.cohort)
+        if (comparison := compare(card.cohort, card.held_out, other_name, other.held_out))
+    ]
+
+
+def has_stale_comparison(sources: Sources, metrics: Metrics) -> bool:
+    cards = ((_current_card(sources, one.other), one.other_key) for one in metrics.comparisons)
+    return any(card is None or card.key != key for card, key in cards)
+
+
+def write_findings(
+    sources: Sources, folder: Path, name: str, card: ModelCard, for_audit: np.ndarray | SiteAudit | None
+) -> Metrics:
+    """Write all that follows from the card. `for_audit` is the bags' mean features, or an audit made from them."""
+    from wsipipe.stages.reporting import write_evaluation  # the plotting library is slow to import
+
+    has_others = sources.space.models() not in ([], [name])
+    comparisons = _compare_with_others(sources, name, card) if has_others and sources.has_training_data(card) else []
+    write_bytes(folder / SPLITS_FILE, splits_csv(card.cohort, card.plan).encode())
+    write_bytes(folder / PREDICTIONS_FILE, predictions_csv(card.cohort, card.held_out).encode())
+    metrics = write_evaluation(folder, name, card, for_audit, comparisons=comparisons)
+    write_json(folder / CARD_FILE, card)
+    write_checksums(folder, [SPLITS_FILE, PREDICTIONS_FILE, EXCLUSIONS_FILE, REPORT_FILE, METRICS_FILE, CARD_FILE])
+    return metrics
+
+
+def renew_comparisons_with(space: Workspace, name: str, sources: Sources) -> None:
+    """Other models' reports must not go on comparing themselves with a model that has been replaced."""
+    for other in set(space.models()) - {name}:
+        folder = space.model_folder(other)
+        metrics = read_json(folder / METRICS_FILE, Metrics)
+        if (
+            metrics
+            and any(one.other == name for one in metrics.comparisons)
+            and (card := read_json(folder / CARD_FILE, ModelCard))
+        ):
+            write_findings(sources, folder, other, card, metrics.site_audit)
+
+
+def keep_earlier(folder: Path, new: Path, key: str, outcome: Outcome) -> None:
+    """Retraining on changed data loses nothing: neither the earlier model nor files that the user put with it."""
+    old = read_json(folder / CARD_FILE, ModelCard)
+    if old and old.key != key:
+        kept = folder.parent / ".replaced" / f"{folder.name}-{old.key[:8]}"
+        shutil.copytree(folder, kept, dirs_exist_ok=True)
+        outcome.lines.append(f"The slides, the labels or the method had changed. The earlier model is kept in {kept}")
+    elif folder.is_dir():
+        ours = {entry.name for entry in new.iterdir()}
+        shutil.copytree(folder, new, dirs_exist_ok=True, ignore=lambda place, _: ours if Path(place) == folder else ())

@@ -1,0 +1,57 @@
+"""Carries results of format 1 over. Its files are read as they are: only what it never recorded is made up for."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from wsipipe.recipes import FeatureRecipe, same_weights
+from wsipipe.slides.fingerprint import Stamp, fingerprint
+from wsipipe.workspace.features import FeatureSet
+from wsipipe.workspace.files import stems
+from wsipipe.workspace.layout import Workspace
+from wsipipe.workspace.models import ModelCard
+from wsipipe.workspace.records import SlideRecord
+from wsipipe.workspace.results import tile_results
+
+# Format 1 misread the colours of some files of these kinds, and left out scenes of others.
+MISREAD_SCANNERS = ("generic-tiff", "tiff", "ome-tiff", "ome-zarr")
+
+
+def was_rewritten_after_damage(workspace: Workspace, record: SlideRecord, stamp: Stamp) -> bool:
+    """Without a hash, the one change that can be told: a result met damaged tiles, and the file is newer than it."""
+    damaged = []
+    for tiling in workspace.root.glob("tiles/*"):
+        tiles = tile_results(tiling)
+        if tiling.is_dir() and (header := tiles.current(record)) and any("damaged" in doubt for doubt in header.doubts):
+            damaged.append(tiles.path(record.slide_id))
+    for declared in workspace.feature_sets().values():
+        file = FeatureSet(workspace, declared.recipe).file(record.slide_id, record, verify=False)
+        damaged += [file.path] if file and file.header.damaged_patches else []
+    return any(path.stat().st_mtime_ns < stamp[1] for path in damaged)
+
+
+def earlier_recipe(workspace: Workspace, recipe: FeatureRecipe, weights: Path) -> FeatureRecipe | None:
+    """The same recipe under the name that format 1 gave it, if its features came from these very weights."""
+    sets = workspace.feature_sets()
+    if recipe.name in sets or not sets:
+        return None
+    earlier = replace(recipe, weights_file=fingerprint(weights))
+    if earlier.name not in sets:
+        return None
+    if sets[earlier.name].weights_hash:
+        return earlier if sets[earlier.name].weights_hash == recipe.weights_file else None
+
+    from wsipipe.encoders.weights import read_weights, weights_digest  # imports torch, this once
+
+    results = FeatureSet(workspace, earlier).results
+    header = next(filter(None, map(results.header, stems(results.folder, ".h5"))), None)
+    if not (header and same_weights([header.weights_digest, weights_digest(read_weights(weights))])):
+        return None
+    workspace.declare(earlier, "derived", weights_hash=recipe.weights_file)
+    return earlier
+
+
+def training_version_of(card: ModelCard) -> int:
+    """The latest version of the method that gives this model. Version 2 changed only unbalanced classification."""
+    is_unbalanced = card.cohort.target.classes and not card.recipe.hyperparameters["balance_classes"]
+    return 2 if card.training_version == 1 and not is_unbalanced else card.training_version

@@ -1,0 +1,52 @@
+"""Whose slide is whose, as any sheet given in this workspace has said. It outlasts the models."""
+
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from wsipipe.cohort.ids import id_key
+from wsipipe.errors import WsipipeError
+from wsipipe.workspace.files import Stored, read_json, write_json
+from wsipipe.workspace.layout import Workspace
+
+
+class Link(NamedTuple):
+    name: str
+    fingerprint: str
+    case_id: str
+
+
+class _Links(Stored, frozen=True):
+    links: list[Link]
+
+
+class Patients:
+    """Each run adds a file, so that runs at once lose nothing. Of two claims about one scan, the later holds."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._folder = workspace.root / "patients"
+        self._by_name: dict[str, dict[str, str]] = defaultdict(dict)
+        self._by_content: dict[str, str] = {}
+        for path in sorted(self._folder.glob("[0-9]*.json")):
+            if (stored := read_json(path, _Links)) is None:
+                raise WsipipeError(f"{path} is damaged. Delete it, and give the slides' case_id again with --labels.")
+            self._learn(stored.links)
+
+    def _learn(self, links: list[Link]) -> None:
+        for name, fingerprint, case_id in links:
+            self._by_name[id_key(name)][fingerprint] = self._by_content[fingerprint] = case_id
+
+    def add(self, links: Iterable[Link]) -> None:
+        new = [link for link in links if self._by_name[id_key(link.name)].get(link.fingerprint) != link.case_id]
+        if new:
+            write_json(self._folder / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.json", _Links(new))
+            self._learn(new)
+
+    def of_scan(self, name: str, fingerprint: str) -> str | None:
+        return self._by_name[id_key(name)].get(fingerprint) or self._by_content.get(fingerprint)
+
+    def of_namesakes(self, name: str) -> list[str]:
+        """The patients of all scans that have gone by this id."""
+        return list(self._by_name[id_key(name)].values())
