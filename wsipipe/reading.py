@@ -4,9 +4,10 @@ import os
 import stat
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
 
 from wsipipe.errors import ReadError, SlideError, UsageError
 
@@ -53,6 +54,26 @@ def _timeout_s() -> float:
     return float(given)
 
 
+class _Reader:
+    """A thread that Python does not wait for at its exit. They are reused, as starting one takes 0.1 ms."""
+
+    def __init__(self) -> None:
+        self.jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self.results: SimpleQueue[Any] = SimpleQueue()
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self.results.put((self.jobs.get()(), None))
+            except BaseException as error:
+                self.results.put((None, error))
+
+
+_idle_readers: list[_Reader] = []
+os.register_at_fork(after_in_child=_idle_readers.clear)
+
+
 class Watchdog:
     """Runs one file's reads in threads that can be given up on. After one stalls, the rest fail at once."""
 
@@ -60,28 +81,31 @@ class Watchdog:
         self._path, self._timeout_s, self._has_stalled = path, _timeout_s(), False
 
     def read(self, work: Callable[[], T]) -> T:
-        result: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                result.set_result(work())
-            except BaseException as error:
-                result.set_exception(error)
-
-        if not self._has_stalled:
-            threading.Thread(target=run, daemon=True).start()
-            try:
-                wait([result], self._timeout_s)
-            except KeyboardInterrupt:
-                wait([result], _WIND_DOWN_S)  # a decoder that is still at work when Python exits can crash it
-                raise
-        if not result.done():
-            self._has_stalled = True
-            raise ReadError(
-                f"{self._path} gave no data for {self._timeout_s:g} s. Check its disk or mount; if that is only slow, "
-                f"raise {TIMEOUT_VARIABLE}."
-            )
+        if self._has_stalled:
+            raise self._stall()
         try:
-            return result.result()
-        except OSError as error:
+            reader = _idle_readers.pop()
+        except IndexError:
+            reader = _Reader()
+        reader.jobs.put(work)
+        try:
+            result, error = reader.results.get(timeout=self._timeout_s)
+        except Empty:
+            self._has_stalled = True
+            raise self._stall() from None
+        except KeyboardInterrupt:
+            with suppress(Empty):  # a decoder that is still at work when Python exits can crash it
+                reader.results.get(timeout=_WIND_DOWN_S)
+            raise
+        _idle_readers.append(reader)
+        if isinstance(error, OSError):
             raise unreadable(self._path, error) from error
+        if error:
+            raise error
+        return result
+
+    def _stall(self) -> ReadError:
+        return ReadError(
+            f"{self._path} gave no data for {self._timeout_s:g} s. Check its disk or mount; if that is only slow, "
+            f"raise {TIMEOUT_VARIABLE}."
+        )

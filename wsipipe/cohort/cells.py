@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Sequence
+from functools import lru_cache
 
 from wsipipe.cohort.sheets import Sheet
 
@@ -34,6 +35,7 @@ def missing_cells(column: Sequence[str], *, of_classes: bool) -> list[bool]:
     return [is_missing(cell) and cell not in signs for cell in column]
 
 
+@lru_cache(maxsize=4096)  # a column has few different labels
 def text_key(cell: str) -> str:
     """Equal for spellings of one value: Tumor and TUMOR, 1 and 1.0."""
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", _plain(cell).casefold().removesuffix("."))

@@ -55,6 +55,10 @@ def _dicom_slides(folder: Path, wanted: Path | None = None) -> Iterator[FoundSli
             yield FoundSlide(slide_id_of(paths[0].name if len(paths) == 1 else shared_name), paths[0])
 
 
+def has_other_files(path: Path) -> bool:
+    return path.name.lower().endswith((".dcm", ".mrxs"))
+
+
 def member_files(path: Path) -> list[Path]:
     """All the files that make up a slide."""
     suffix = path.suffix.lower()

@@ -1,6 +1,7 @@
 """Three ways to know a file, from the cheapest to the surest: its stamp, its fingerprint and its hash."""
 
 import os
+import stat
 from collections.abc import Iterator
 from functools import partial
 from hashlib import sha256
@@ -9,7 +10,7 @@ from pathlib import Path
 from xxhash import xxh3_128
 
 from wsipipe.reading import Watchdog, regular_file_status
-from wsipipe.slides.discovery import member_files
+from wsipipe.slides.discovery import has_other_files, member_files
 
 _WHOLE_FILE_BYTES = 1 << 19
 _END_BYTES = 1 << 15  # headers and tile indexes lie at one end or the other
@@ -24,8 +25,11 @@ Stamp = tuple[int, int, int]
 
 
 def unguarded_stamp(path: Path) -> Stamp:
+    # `cp -p` and rsync restore a file's date, and nothing can restore that of its directory entry.
+    status = path.stat()
+    if stat.S_ISREG(status.st_mode) and not has_other_files(path):
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
     statuses = [regular_file_status(file) for file in member_files(path)]
-    # `cp -p` and rsync restore the first time, and nothing can restore the second.
     return (
         sum(status.st_size for status in statuses),
         max(status.st_mtime_ns for status in statuses),

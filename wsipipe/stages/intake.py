@@ -76,28 +76,32 @@ class Intake:
         """Store a record for each file that can be read, and return the slides by their files' ids."""
         stamps = dict(filter(None, stamp_all(found, attrgetter("path"))))
 
-        def take(file: FoundSlide) -> KnownSlide:
+        def take(file: FoundSlide, stored: SlideRecord | None) -> KnownSlide:
             now = stamps.get(file.path) or stamp(file.path)
-            record = self._for_tiling(file, now) if self._for_cohort else self._for_scoring(file, now)
+            record = (self._for_tiling if self._for_cohort else self._for_scoring)(file, stored, now)
             return KnownSlide(self._workspace, record, file.path, now)
 
         self._workspace.create()
-        threads = self._settings.threads or cpu_allowance()
-        slides = {file.slide_id: slide for file, slide in for_each_slide("Checking", found, take, outcome, threads)}
+        records = {file: read_record(self._workspace, file.slide_id) for file in found}
+        # Threads pay only where there is something to read.
+        is_idle = all(record and record.stamp == stamps.get(file.path) for file, record in records.items())
+        threads = 1 if is_idle else self._settings.threads or cpu_allowance()
+        taken = for_each_slide("Checking", found, lambda file: take(file, records[file]), outcome, threads)
+        slides = {file.slide_id: slide for file, slide in taken}
         forget_scores(self._workspace, self.changed)
         self._taken += [slide.record for slide in slides.values()]
         return slides
 
-    def _for_tiling(self, found: FoundSlide, now: Stamp) -> SlideRecord:
-        stored = record = read_record(self._workspace, found.slide_id)
+    def _for_tiling(self, found: FoundSlide, stored: SlideRecord | None, now: Stamp) -> SlideRecord:
+        record = stored
         if stored and self._is_another_slide(stored, found.path):
             self._require_replaced(stored, found)
             record = stored if stored.in_cohort else None
         current = self._current(record or self._unseen(found.slide_id), found.path, now)
         return self._store(self._with_options(replace(current, in_cohort=True), found.slide_id), stored)
 
-    def _for_scoring(self, found: FoundSlide, now: Stamp) -> SlideRecord:
-        slide_id, stored = found.slide_id, read_record(self._workspace, found.slide_id)
+    def _for_scoring(self, found: FoundSlide, stored: SlideRecord | None, now: Stamp) -> SlideRecord:
+        slide_id = found.slide_id
         if stored and stored.in_cohort and (own := self._cohort_record(stored, found.path, now)):
             return self._adjusted(own)
         if stored and (stored.in_cohort or (stored.facts and self._is_another_slide(stored, found.path))):

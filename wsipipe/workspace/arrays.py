@@ -20,6 +20,7 @@ from wsipipe.workspace.files import Stored, atomic, decode
 if TYPE_CHECKING:
     import numpy as np
 
+INTACT_NOTES = ".intact"
 _MAGIC = b"wsipipe "
 _SIZE_DIGITS = 16
 _BLOCK_BYTES = 2048
@@ -105,7 +106,7 @@ def read_arrays(path: Path, *names: str) -> dict[str, "np.ndarray"]:
 
 def intact_note(path: Path) -> Path:
     """Where it is noted that the file, as it then was, matched its checksums."""
-    return path.parent / ".intact" / path.name
+    return path.parent / INTACT_NOTES / path.name
 
 
 def damaged(path: Path) -> SlideError:

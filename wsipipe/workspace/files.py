@@ -83,7 +83,8 @@ def decode(content: bytes, kind: type[T], path: Path) -> T | None:
 
 def read_json(path: Path, kind: type[T]) -> T | None:
     try:
-        return decode(path.read_bytes(), kind, path)
+        with path.open("rb", buffering=0) as file:
+            return decode(file.read(), kind, path)
     except (FileNotFoundError, NotADirectoryError):
         return None
 

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
@@ -50,7 +51,7 @@ class Workspace:
         if not (marker := self.root / WORKSPACE_MARKER).exists():
             write_bytes(marker, b"")
 
-    @property
+    @cached_property
     def slides_folder(self) -> Path:
         return self.root / "slides"
 

@@ -1,6 +1,7 @@
 """The per-slide results in one recipe's folder: which are fresh, which failed, and why."""
 
 import os
+import stat
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from wsipipe.errors import ReadError, SlideError
 from wsipipe.names import file_name
 from wsipipe.slides.fingerprint import unguarded_stamp, whole_hash
-from wsipipe.workspace.arrays import H, intact_note, read_arrays, read_header, write_arrays
+from wsipipe.workspace.arrays import INTACT_NOTES, H, intact_note, read_arrays, read_header, write_arrays
 from wsipipe.workspace.batch import failure_reason
 from wsipipe.workspace.files import Stored, read_json, remove, stems, write_json
 from wsipipe.workspace.records import SlideRecord, TileHeader
@@ -32,6 +33,7 @@ class ResultFolder(Generic[H]):
 
     def __init__(self, folder: Path, header_type: type[H], companions: tuple[str, ...] = ()) -> None:
         self.folder, self._header_type, self._companions = folder, header_type, companions
+        self._folder_name = os.fspath(folder)
 
     def path(self, slide_id: str, suffix: str = ".h5") -> Path:
         return self.folder / file_name(slide_id, suffix)
@@ -52,7 +54,7 @@ class ResultFolder(Generic[H]):
         """Reads the files only if their sizes or dates have changed since they were last found whole."""
         try:
             stamps = self._stamps(slide_id)
-            if not header.checksums or _read_note(self.path(slide_id)) == stamps:
+            if not header.checksums or self._noted_stamps(slide_id) == stamps:
                 return True
             read_arrays(self.path(slide_id), *(name for name in header.checksums if name not in self._companions))
             if not self._hash_companions(slide_id).items() <= header.checksums.items():
@@ -63,7 +65,20 @@ class ResultFolder(Generic[H]):
         return True
 
     def _stamps(self, slide_id: str) -> bytes:
-        return repr([unguarded_stamp(self.path(slide_id, end))[:2] for end in (".h5", *self._companions)]).encode()
+        """Plain strings and calls, since an idle rerun comes here for every slide and Path objects take longer."""
+        stamps = []
+        for suffix in (".h5", *self._companions):
+            status = os.stat(name := f"{self._folder_name}/{file_name(slide_id, suffix)}")  # noqa: PTH116
+            is_folder = stat.S_ISDIR(status.st_mode)
+            stamps.append(unguarded_stamp(Path(name))[:2] if is_folder else (status.st_size, status.st_mtime_ns))
+        return repr(stamps).encode()
+
+    def _noted_stamps(self, slide_id: str) -> bytes:
+        try:
+            with open(f"{self._folder_name}/{INTACT_NOTES}/{file_name(slide_id, '.h5')}", "rb", 0) as note:  # noqa: PTH123
+                return note.read()
+        except OSError:
+            return b""
 
     def _hash_companions(self, slide_id: str) -> dict[str, str]:
         return {suffix: whole_hash(self.path(slide_id, suffix)) for suffix in self._companions}
@@ -89,13 +104,6 @@ class ResultFolder(Generic[H]):
         failure = Failure(key, failure_reason(slide_id, error), isinstance(error, ReadError | OSError | MemoryError))
         write_json(self.path(slide_id, ".failed"), failure)
         return failure.reason
-
-
-def _read_note(path: Path) -> bytes:
-    try:
-        return intact_note(path).read_bytes()
-    except OSError:
-        return b""
 
 
 def _write_note(path: Path, stamps: bytes) -> None:
