@@ -3,7 +3,6 @@
 import os
 import stat
 from collections.abc import Iterator
-from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
@@ -17,8 +16,8 @@ _END_BYTES = 1 << 15  # headers and tile indexes lie at one end or the other
 _SAMPLES, _SAMPLE_BYTES = 32, 1 << 12
 _SAMPLED_FILES = 16
 _GOLDEN_RATIO = 0.6180339887498949  # spreads samples without falling in step with image rows
-_CHUNK_BYTES = 1 << 20
-_CHUNKS_IN_A_READ = 32
+_CHUNK_BYTES = 1 << 19
+_CHUNKS_IN_A_READ = 64
 
 # The size in bytes, and the latest times at which the content and the directory entry changed, in nanoseconds
 Stamp = tuple[int, int, int]
@@ -68,10 +67,13 @@ def fingerprint(path: Path) -> str:
     return Watchdog(path).read(sample)
 
 
-def _chunks(path: Path) -> Iterator[bytes]:
+def _chunks(path: Path) -> Iterator[memoryview]:
+    """Each overwrites the last, in a buffer that stays in the processor's cache."""
+    buffer = memoryview(bytearray(_CHUNK_BYTES))
     for _, member in _by_size(path):
         with member.open("rb", buffering=0) as file:
-            yield from iter(partial(file.read, _CHUNK_BYTES), b"")
+            while count := file.readinto(buffer):
+                yield buffer[:count]
 
 
 def whole_hash(path: Path) -> str:
@@ -80,7 +82,7 @@ def whole_hash(path: Path) -> str:
 
     def hash_some() -> bool:
         for _ in range(_CHUNKS_IN_A_READ):
-            if not (chunk := next(chunks, b"")):
+            if (chunk := next(chunks, None)) is None:
                 return False
             state.update(chunk)
         return True

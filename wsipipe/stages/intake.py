@@ -162,7 +162,7 @@ class Intake:
     def _store(self, record: SlideRecord, stored: SlideRecord | None) -> SlideRecord:
         if record != stored:
             write_record(self._workspace, record)
-        if stored and stored.facts and stored.inputs != record.inputs:
+        if stored and stored.facts and stored.resolution[0] and stored.inputs != record.inputs:
             self.changed.append(record.slide_id)
         return record
 
