@@ -129,3 +129,13 @@ def test_twin_slides_with_random_labels_score_at_chance_and_keep_their_numeric_i
     auc = json.loads((folder / "metrics.json").read_text())["evaluation"]["by_slide"]["metrics"]["auc"]
     assert auc["low"] < 0.5 < auc["high"] < 0.8
     assert list(table(folder / "splits.csv")) == [f"{number:03d}" for number in range(120)]
+
+
+@pytest.mark.parametrize(("other", "is_kept"), [("squamous", True), ("normal", False)])
+def test_a_stored_model_keeps_its_positive_class_unless_that_is_benign(study, monkeypatch, other, is_kept):
+    Path("labels.csv").write_text(Path("labels.csv").read_text().replace("normal", other).replace("tumor", "carcinoma"))
+    with monkeypatch.context() as patched:
+        patched.setattr("wsipipe.cohort.targets.positivity", lambda _: 0)
+        train(name="m")
+    assert bool(train(name="m").reused) == is_kept
+    assert wsipipe.load_model("m").classes[1] == (other if is_kept else "carcinoma")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from wsipipe.cohort.bootstrap import defined, resample
+from wsipipe.cohort.intervals import unseen_share
 from wsipipe.cohort.metrics import Ranking, confidence_bins, scored_classes
 from wsipipe.cohort.predictions import Predictions, by_patient
 from wsipipe.cohort.survival import concordance
@@ -87,14 +88,17 @@ def _class_curves(name: str, index: int, repeats: Sequence[Predictions]) -> tupl
 
     if not folds:
         return None
-    roc, precision = map(_with_band, resample(on_grid, repeats[0].group, _BAND_RESAMPLES).values())
+    unseen = unseen_share(repeats[0].group[repeats[0].value == index])
+    roc, precision = (
+        _with_band(curves, unseen) for curves in resample(on_grid, repeats[0].group, _BAND_RESAMPLES).values()
+    )
     return _curve(name, np.append(0, _GRID), *np.pad(roc, ((0, 0), (1, 0)))), _curve(name, _GRID, *precision)
 
 
-def _with_band(resampled: np.ndarray) -> np.ndarray:
-    """[3, points]: the curve, and the lower and upper edges of its band."""
+def _with_band(resampled: np.ndarray, unseen: float) -> np.ndarray:
+    """[3, points]: the curve and the edges of its band, which allows for an `unseen` share of unlike patients."""
     curve, (low, high) = resampled[0], np.quantile(resampled, [0.025, 0.975], axis=0)
-    return np.vstack([curve, np.minimum(low, curve), np.maximum(high, curve)])
+    return np.vstack([curve, np.minimum(low, curve * (1 - unseen)), np.maximum(high, curve + unseen * (1 - curve))])
 
 
 def _regression(cohort: Cohort, rows: Predictions) -> Details:

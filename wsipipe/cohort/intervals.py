@@ -24,15 +24,15 @@ class Scale(NamedTuple):
     limits: tuple[float, float] | None = None
 
 
-def _unseen_share(groups: np.ndarray) -> float:
+def unseen_share(groups: np.ndarray) -> float:
     """The largest share of patients that a sample of these could miss altogether (Clopper and Pearson, 1934)."""
     return 1 - TAIL ** (1 / max(1, len(np.unique(groups))))
 
 
 def scale_of(task: Task, metric: str, rows: Predictions) -> Scale:
-    everyone = _unseen_share(rows.group)
+    everyone = unseen_share(rows.group)
     if task == "survival":
-        return Scale(0, 1, _unseen_share(rows.group[rows.event]))
+        return Scale(0, 1, unseen_share(rows.group[rows.event]))
     if metric in ("mae", "rmse"):
         return Scale(0, float(np.ptp([rows.value, rows.scores[:, 0]])), everyone)
     if task == "regression":
@@ -40,8 +40,8 @@ def scale_of(task: Task, metric: str, rows: Predictions) -> Scale:
     if metric in ("accuracy", "brier", "ece"):
         return Scale(0, 2 if metric == "brier" and rows.scores.shape[1] > 2 else 1, everyone)
     members = [rows.value == index for index in scored_classes(rows)]
-    inside = np.array([_unseen_share(rows.group[member]) for member in members])
-    outside = np.array([_unseen_share(rows.group[~member]) for member in members])
+    inside = np.array([unseen_share(rows.group[member]) for member in members])
+    outside = np.array([unseen_share(rows.group[~member]) for member in members])
     by_class = {"sensitivity": inside, "specificity": outside}.get(metric, np.maximum(inside, outside))
     return Scale(0, 1, float(by_class.mean()))
 

@@ -9,7 +9,7 @@ import numpy as np
 from wsipipe.cohort.metrics import metrics
 from wsipipe.cohort.partition import partition
 from wsipipe.cohort.predictions import Predictions, by_repeat
-from wsipipe.results import MAIN_METRIC, METRIC_TITLES, Bag, Cohort, HeldOut, SiteAudit, SiteRow, format_number
+from wsipipe.results import MAIN_METRIC, METRIC_TITLES, Bag, Cohort, HeldOut, SiteAudit, SiteRow, Task, format_number
 
 _FOLDS = 5
 _MAX_BAGS_FOR_FEATURES = 5000
@@ -30,14 +30,12 @@ def audit_sites(
         return None
     task = cohort.target.task
     repeats = by_repeat(cohort, held_out)
-    if task == "regression":  # values share one scale, and a site's few slides in one fold give no usable R²
-        repeats = [replace(rows, fold=0 * rows.fold) for rows in repeats]
     row_of_bag = {bag: row for row, bag in enumerate(repeats[0].bag.tolist())}
     site_rows = []
     for site, indices in sorted(indices_by_site.items(), key=lambda item: (-len(item[1]), item[0])):
         bags = [cohort.bags[index] for index in indices]
         tested = np.array([row_of_bag[index] for index in indices if index in row_of_bag])
-        results = metrics(task, [rows[tested] for rows in repeats]) if len(tested) else {}
+        results = _metrics_of_site(task, [rows[tested] for rows in repeats]) if len(tested) else {}
         shown = {name: results.get(name) for name in _SITE_METRICS[task]}
         site_rows.append(SiteRow(site, len({bag.case_id for bag in bags}), _labels(cohort, bags), shown))
 
@@ -51,6 +49,12 @@ def audit_sites(
     sentence, confounded = _verdict(cohort, site_rows, from_site)
     titles = {"classification": list(cohort.target.classes), "regression": ["Mean"], "survival": ["Events", "Censored"]}
     return SiteAudit(sentence, confounded, titles[task], site_rows, from_site, from_features, compared)
+
+
+def _metrics_of_site(task: Task, repeats: list[Predictions]) -> dict[str, float | None]:
+    """A site has few slides in each fold, so only the figures that rank scores are taken fold by fold."""
+    pooled = metrics(task, [replace(rows, fold=0 * rows.fold) for rows in repeats])
+    return pooled | {name: value for name, value in metrics(task, repeats).items() if name in ("auc", "c_index")}
 
 
 def _labels(cohort: Cohort, bags: list[Bag]) -> list[float]:

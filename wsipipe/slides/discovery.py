@@ -14,6 +14,7 @@ from wsipipe.settings import WORKSPACE_MARKER
 
 PARTIAL_SUFFIXES = (".partial", ".part", ".crdownload", ".download", ".filepart")
 UNLISTED = "a folder that cannot be read"
+_SYSTEM_FOLDERS = ("__macosx", "lost+found", "$recycle.bin", "system volume information")
 _WORKSPACE_PICTURE_FOLDERS = ("tiles", "patches", "heatmaps")
 
 
@@ -89,9 +90,11 @@ def _walk(folder: Path, seen: set[Path], skipped: list[str]) -> Iterator[FoundSl
         yield from _dicom_slides(folder)
     for entry in entries:
         name = entry.name.lower()
-        if name.startswith((".", "~$")) or name == "__macosx" or name.endswith(".dcm"):
+        if name.startswith((".", "~$")) or name in _SYSTEM_FOLDERS or name.endswith(".dcm"):
             continue
-        if entry.is_dir() and not name.endswith(".zarr"):
+        # A link to a slide is not followed here, where a stalled mount would hold up every other slide.
+        is_linked_slide = entry.is_symlink() and name.endswith(KNOWN_SUFFIXES)
+        if not (is_linked_slide or name.endswith(".zarr")) and entry.is_dir():
             if f"{name}.mrxs" not in names:
                 yield from _walk(Path(entry.path), seen, skipped)
         elif name.endswith(PICTURE_SUFFIXES) and _is_companion(slide_id_of(name), scans, names):

@@ -66,9 +66,11 @@ class Sources:
         """
         set_name, slide_ids = card.recipe.features.name, [one for bag in card.cohort.bags for one in bag.slide_ids]
         keys = [self.features_of(set_name, slide_id)[0] for slide_id in slide_ids]
-        if not (any(keys) or self.replaced.intersection(slide_ids)):
+        is_imported = isinstance(card.recipe.features, ImportedRecipe)
+        in_cohort = (self.records[slide_id].in_cohort for slide_id in slide_ids if slide_id in self.records)
+        if set_name not in self.recipes or not any(keys if is_imported else in_cohort):
             return True
-        header = self._feature_set(set_name).results.header(slide_ids[0]) if set_name in self.recipes else None
+        header = self._feature_set(set_name).results.header(slide_ids[0])
         return features_key(keys) == card.features_key and same_weights(
             [card.weights_digest, header.weights_digest if header else None]
         )

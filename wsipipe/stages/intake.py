@@ -119,7 +119,7 @@ class Intake:
         current = reconciled(self._workspace, stored, path, now, partial(remembered_hash, self._workspace))
         if current.inputs != stored.inputs:
             return None
-        has_moved = stored.locate(self._workspace) is None
+        has_moved = self._locate(stored) is None
         return self._store(replace(current, paths=path_hints(self._workspace, path)), stored) if has_moved else stored
 
     def _adjusted(self, own: SlideRecord) -> SlideRecord:
@@ -143,10 +143,11 @@ class Intake:
         return replace(reconciled(self._workspace, record, path, now), paths=path_hints(self._workspace, path))
 
     def _is_at(self, record: SlideRecord, path: Path) -> bool:
-        if record.paths[0] == name_as_text(str(path)):
-            return True
-        known = record.locate(self._workspace)
-        return known is not None and known.samefile(path)
+        absolute, relative = record.paths
+        return absolute == name_as_text(str(path)) or relative == path_hints(self._workspace, path)[1]
+
+    def _locate(self, record: SlideRecord) -> Path | None:
+        return Watchdog(Path(record.paths[0])).read(partial(record.locate, self._workspace))
 
     def _is_another_slide(self, stored: SlideRecord, path: Path) -> bool:
         return not self._is_at(stored, path) and fingerprint(path) != stored.fingerprint
@@ -167,7 +168,7 @@ class Intake:
         return record
 
     def _require_replaced(self, stored: SlideRecord, found: FoundSlide) -> None:
-        old = stored.locate(self._workspace)
+        old = self._locate(stored)
         if stored.in_cohort and stored.facts and old and fingerprint(old) == stored.fingerprint:
             raise SlideError(
                 f"{found.path} has the id {found.slide_id!r}, which the cohort's {old} already has. Rename one; "
@@ -230,11 +231,11 @@ def same_content(records: Iterable[SlideRecord]) -> list[str]:
 
 
 def identities(records: Sequence[SlideRecord]) -> dict[str, str]:
-    """What each scan is known by: its fingerprint, or its hash if a different scan has the same fingerprint."""
-    hashes: dict[str, set[str | None]] = defaultdict(set)
+    """What each scan is known by: its fingerprint, unless a scan that looks different has the same one."""
+    looks: dict[str, set[str | None]] = defaultdict(set)
     for record in records:
-        hashes[record.fingerprint] |= {record.content_hash} - {None}
+        looks[record.fingerprint] |= {record.overview_hash} - {None}
     return {
-        record.slide_id: (len(hashes[record.fingerprint]) > 1 and record.content_hash) or record.fingerprint
+        record.slide_id: record.fingerprint + (record.overview_hash or "") * (len(looks[record.fingerprint]) > 1)
         for record in records
     }

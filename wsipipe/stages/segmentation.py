@@ -94,8 +94,7 @@ def segment(known: KnownSlide, recipe: TilingRecipe, slide: Slide, threads: int)
     if recipe.drop_blurred:
         coords = coords[_in_focus(slide, coords, patch.size_px, recipe, threads)]
         slide.require_unchanged()
-    if not record.content_hash:
-        known.update(replace(record, overview_hash=checksum(overview.pixels)))
+    known.update(replace(record, overview_hash=checksum(overview.pixels)))
 
     others = [slide.resolution.doubt] if slide.resolution.doubt and mpp_source != "sheet" else []
     others += slide.doubts

@@ -11,6 +11,7 @@ import msgspec
 from wsipipe.cohort.labels import NO_FEATURES, load_cohort
 from wsipipe.cohort.matching import NO_ROW
 from wsipipe.cohort.splits import plan_folds
+from wsipipe.diagnoses import is_benign
 from wsipipe.errors import UsageError, WsipipeError
 from wsipipe.mil.config import TRAINING_VERSION, resolve
 from wsipipe.mil.memory import within_budget
@@ -78,16 +79,26 @@ def target_of(settings: TrainSettings) -> Target:
     return Target(task, settings.time or settings.target, settings.event, settings.censored, settings.positive)
 
 
+def _keeps_its_positive_class(target: Target, earlier_classes: tuple[str, ...]) -> bool:
+    """A better guess must not flip a stored model, unless that one took the benign class for the positive one."""
+    is_flipped = len(earlier_classes) == 2 and target.classes == earlier_classes[::-1]
+    return is_flipped and target.positive is None and not is_benign(earlier_classes[1])
+
+
 def label_and_split(
     sheet: Path,
     settings: TrainSettings,
     fingerprints: Mapping[str, str],
     obstacles: Mapping[str, Obstacle],
     remedy: str = "",
+    earlier_classes: tuple[str, ...] = (),
 ) -> tuple[Cohort, Plan]:
     """`remedy` is the command that makes missing features."""
     reasons = {slide_id: obstacle.reason for slide_id, obstacle in obstacles.items()}
     cohort = load_cohort(sheet, target_of(settings), fingerprints, reasons, pool_patients=settings.pool_patients)
+    if _keeps_its_positive_class(cohort.target, earlier_classes):
+        target = msgspec.structs.replace(cohort.target, classes=earlier_classes)
+        cohort = load_cohort(sheet, target, fingerprints, reasons, pool_patients=settings.pool_patients)
     waiting = [
         left.name if left.detail == NOT_EXTRACTED else f"{left.name} ({left.detail})"
         for left in cohort.exclusions
@@ -131,7 +142,9 @@ def plan_study(space: Workspace, settings: TrainSettings, config: Config, earlie
     (files, obstacles), fingerprints = _training_features(features, records)
     checking.name_all("Unreadable just now, so their stored features were used", sorted(checking.failed.keys() & files))
     remedy = extract_command(space.feature_sets()[features.recipe.name])
-    cohort, plan = label_and_split(sheet, settings, fingerprints, obstacles, remedy)
+    was_guessed = earlier and earlier.recipe.target.positive is None
+    earlier_classes = earlier.cohort.target.classes if earlier and was_guessed else ()
+    cohort, plan = label_and_split(sheet, settings, fingerprints, obstacles, remedy, earlier_classes)
     bags = [[files[slide_id] for slide_id in bag.slide_ids] for bag in cohort.bags]
     digests = {file.header.weights_digest or "" for bag in bags for file in bag}
     if not same_weights(digests):

@@ -56,8 +56,7 @@ def tile(
     if settings.export_patches:
         _export(space, recipe, tiler, tiled, outcome, threads)
 
-    unread = {slide_id: outcome.failed[slide_id] for slide_id, _ in mine if slide_id not in known}
-    records = _write_cohort_page(space, recipe, unread)
+    records = _write_cohort_page(space, recipe, outcome.failed)
     outcome.name_all("Passed over", skipped)
     outcome.name_all("Tiled again, as the file, its resolution or its regions changed", sorted(intake.changed))
     outcome.name_all("One slide under several ids, which training keeps together", same_content(records))
@@ -111,8 +110,8 @@ def _is_gone_for_good(space: Workspace, record: SlideRecord) -> bool:
     return not path.is_symlink() and any(path.parent.glob("*"))
 
 
-def _write_cohort_page(space: Workspace, recipe: TilingRecipe, unread: dict[str, str]) -> list[SlideRecord]:
-    """`unread` has the reasons for files that could not be taken in just now, whose earlier results are kept."""
+def _write_cohort_page(space: Workspace, recipe: TilingRecipe, failed: dict[str, str]) -> list[SlideRecord]:
+    """`failed` has this run's reasons. Such a slide is shown as failed, although its earlier results are kept."""
     tiles = tile_results(space.folder(recipe))
     records: list[SlideRecord] = []
 
@@ -120,13 +119,16 @@ def _write_cohort_page(space: Workspace, recipe: TilingRecipe, unread: dict[str,
         records.clear()
         for record in cohort_records(space):
             # A file that never opened and is now gone, like a download that has finished, is forgotten.
-            if record.facts is None and tiles.failure(record) and _is_gone_for_good(space, record):
+            has_failed_earlier = record.facts is None and record.slide_id not in failed and tiles.failure(record)
+            if has_failed_earlier and _is_gone_for_good(space, record):
                 remove(record_path(space, record.slide_id))
             else:
                 records.append(record)
         rows = [slide_row(tiles, record) for record in records]
         rows = [
-            row._replace(status="failed", remarks=unread[row.slide_id]) if row.slide_id in unread else row
+            row._replace(status="failed", remarks=failed[row.slide_id])
+            if row.patch_count and row.slide_id in failed
+            else row
             for row in rows
         ]
         title = f"Patches of {recipe.size_px} px at {recipe.mpp:g} µm/px ({recipe.side_um:g} µm) · {recipe.name}"

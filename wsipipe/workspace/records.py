@@ -49,8 +49,9 @@ class SlideRecord(Stored, kw_only=True, frozen=True):
     regions: str | None = None
     # The file's when it was last checked. Format 1 has none.
     stamp: Stamp | None = None
-    # Of every byte. A large slide gets it when it is extracted, and until then has that of the pixels that `tile` read.
+    # Of every byte. A large slide gets it only when it is extracted.
     content_hash: str | None = None
+    # Of the pixels that `tile` read
     overview_hash: str | None = None
     # Tells apart contents that share a fingerprint
     revision: str = ""
