@@ -12,6 +12,9 @@ import wsipipe
 from tests.made_slides import damage_tiles
 from tests.outputs import table
 from tests.releases.store import MODELS, TILING, write_weights
+from tests.slides.test_tiff_writers import libvips_jpeg_2000
+from wsipipe.slides.fingerprint import fingerprint
+from wsipipe.slides.tiff_pixels import TiffPixels
 from wsipipe.stages import freshness
 from wsipipe.stages.browsing import Browser
 
@@ -91,8 +94,6 @@ def test_only_the_model_whose_method_was_corrected_is_trained_again(stored):
 
 
 def test_other_weights_with_the_same_fingerprint_get_features_of_their_own(stored):
-    from wsipipe.slides.fingerprint import fingerprint
-
     (original,), weights = wsipipe.Workspace().feature_sets().values(), write_weights(Path("weights.safetensors"))
     state = safetensors.numpy.load_file(weights["weights"])
     for name in sorted(name for name in state if "bn" in name and name.endswith(".bias")):
@@ -109,3 +110,14 @@ def test_a_slide_that_changes_afterwards_is_noticed(here):
     wsipipe.tile("slides")
     damage_tiles(Path("slides/s1.tif"), [5])
     assert wsipipe.tile("slides").done == ["s1"]
+
+
+def test_a_slide_that_was_misread_is_processed_again(here, monkeypatch):
+    libvips_jpeg_2000(here / "a.tif")
+    with monkeypatch.context() as patched:
+        patched.setattr(TiffPixels, "holds_ycbcr", lambda _: False)
+        wsipipe.tile("a.tif")
+    record = json.loads((path := Path("wsipipe-out/slides/a.json")).read_text())
+    since_format_2 = ("stamp", "content_hash", "overview_hash", "predates_hashes")
+    path.write_text(json.dumps({name: value for name, value in record.items() if name not in since_format_2}))
+    assert (wsipipe.tile("a.tif").done, wsipipe.tile("a.tif").reused) == (["a"], ["a"])

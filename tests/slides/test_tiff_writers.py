@@ -111,10 +111,10 @@ def test_colours_and_resolution_are_read_right_at_every_scale(tmp_path, name):
         assert np.abs(read_region(slide, slide.bounds_px, downsample, 1) - expected.astype(int)).mean() < 3
 
 
-def blank_index(path):
+def blank_index(path, page=0):
     write_slide(path, PIXELS, GENERIC)
     with tifffile.TiffFile(path) as tiff:
-        offset, count = tiff.pages[1].offset, len(tiff.pages[1].tags)
+        offset, count = tiff.pages[page].offset, len(tiff.pages[page].tags)
     with path.open("r+b") as file:
         file.seek(offset + 2)
         file.write(bytes(12 * count))
@@ -135,6 +135,11 @@ def test_what_cannot_be_read_is_refused_with_its_true_cause(tmp_path, write, cau
     write(tmp_path / "a.tif")
     with pytest.raises(SlideError, match=cause):
         open_slide(tmp_path / "a.tif")
+
+
+def test_a_blank_index_of_a_smaller_level_costs_only_that_level(tmp_path):
+    blank_index(tmp_path / "a.tif", page=1)
+    assert open_slide(tmp_path / "a.tif").size_px == (768, 512)
 
 
 SCENES = [section(1024, 1280, 1), section(1000, 900, 2)]

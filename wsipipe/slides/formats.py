@@ -10,7 +10,7 @@ from wsipipe.slides.discovery import PARTIAL_SUFFIXES
 from wsipipe.slides.openslide_source import detect_vendor, open_openslide
 from wsipipe.slides.picture_source import PICTURE_TYPES, open_picture_source
 from wsipipe.slides.source import CONVERT_HINT, Source
-from wsipipe.slides.tiff_file import TiffImage, is_tiff, open_tiff, whole_image
+from wsipipe.slides.tiff_file import has_mislabelled_jpeg, is_tiff, open_tiff, whole_image
 from wsipipe.slides.tiff_source import open_tiff_source
 
 # tifffile decodes more, and knows more of their colour spaces.
@@ -24,15 +24,15 @@ _OPENSLIDE_CODECS = (
 )
 
 
-def _is_simple_pyramid(tiff: TiffFile, images: list[TiffImage]) -> bool:
+def _is_simple_pyramid(tiff: TiffFile) -> bool:
     """Whether OpenSlide's reader of generic TIFF sees all of this file, in its true colours."""
-    first, *others = (image.page for image in images)
+    first = tiff.pages.first
     return (
-        not (tiff.is_ome or first.subifds or images[0].has_mislabelled_jpeg)
+        not (tiff.is_ome or first.subifds or has_mislabelled_jpeg(first))
         and first.compression in _OPENSLIDE_CODECS
         and first.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
         and (first.planarconfig, first.bitspersample) == (PLANARCONFIG.CONTIG, 8)
-        and all(page.is_reduced or not page.is_tiled for page in others)
+        and all(page.keyframe.is_reduced or not page.keyframe.is_tiled for page in tiff.pages[1:] if page.keyframe)
     )
 
 
@@ -41,10 +41,9 @@ def _open_tiff_family(path: Path) -> Source:
     if vendor == "hamamatsu":  # NDPI is TIFF in name only
         return open_openslide(path, vendor, [])
     with open_tiff(path) as tiff:
-        images = [whole_image(path, page) for page in tiff.pages]
-        if vendor is None or (vendor == "generic-tiff" and not _is_simple_pyramid(tiff, images)):
+        if vendor is None or (vendor == "generic-tiff" and not _is_simple_pyramid(tiff)):
             return open_tiff_source(path, tiff)
-        return open_openslide(path, vendor, images)
+        return open_openslide(path, vendor, [whole_image(path, page) for page in tiff.pages])
 
 
 def open_source(path: Path) -> Source:

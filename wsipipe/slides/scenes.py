@@ -70,7 +70,7 @@ def stack_scenes(scenes: Sequence[Source]) -> Source:
     tops = (spans.cumsum() - spans).tolist()
     width, height = int(sizes[:, 0].max()), tops[-1] + int(sizes[-1, 1])
     downsamples = sorted({round(level.downsample) for level in scenes[0].levels})
-    starts = ", ".join(f"{top:,}" for top in tops)
+    starts = ", ".join(map(str, tops))
     return replace(
         scenes[0],
         levels=[Level(-(-width // step), -(-height // step), step, _BLOCK_PX, _BLOCK_PX) for step in downsamples],

@@ -1,7 +1,6 @@
 """Where a TIFF keeps its pixels, copied out of tifffile once so that threads can read by position."""
 
 import logging
-import math
 import os
 import struct
 import weakref
@@ -23,6 +22,14 @@ _MAX_SKIPPED_BYTES = 1 << 16
 
 def truncated(path: Path) -> SlideError:
     return SlideError(f"{path} is truncated: it ends before its image data does. Copy or download it again.")
+
+
+def blank_index(path: Path) -> SlideError:
+    return SlideError(f"{path} is damaged: the index of an image is blank, as after a broken copy. Copy it again.")
+
+
+def is_blank(page: tifffile.TiffPage) -> bool:
+    return not (page.imagewidth and page.imagelength)
 
 
 class TiffImage:
@@ -48,11 +55,6 @@ class TiffImage:
             and all(side % 8 == 0 for side in self.tile_px)
         )
 
-    @property
-    def has_mislabelled_jpeg(self) -> bool:
-        """JFIF always means YCbCr. Some writers put it under an RGB tag, which OpenSlide would follow."""
-        return self.rgb_coded and self.page.is_jfif
-
     @cached_property
     def _descriptor(self) -> int:
         descriptor = os.open(self.path, os.O_RDONLY)
@@ -74,6 +76,11 @@ class TiffImage:
             return [self.read_bytes(offset, size) for offset, size in extents]
         span = self.read_bytes(start, end - start)
         return [span[offset - start : offset - start + size] for offset, size in extents]
+
+
+def has_mislabelled_jpeg(page: tifffile.TiffPage) -> bool:
+    """JFIF always means YCbCr. Some writers put it under an RGB tag, which OpenSlide would follow."""
+    return page.photometric == tifffile.PHOTOMETRIC.RGB and page.is_jfif
 
 
 def is_tiff(first_bytes: bytes) -> bool:
@@ -101,8 +108,8 @@ def open_tiff(path: Path) -> tifffile.TiffFile:
 
 def whole_image(path: Path, page: tifffile.TiffPage | tifffile.TiffFrame) -> TiffImage:
     """Locate a page's segments, all of which must lie inside the file."""
-    if 256 not in page.aspage().tags or not math.prod(page.shape):
-        raise SlideError(f"{path} is damaged: the index of an image is blank, as after a broken copy. Copy it again.")
+    if is_blank(page.aspage()):
+        raise blank_index(path)
     image = TiffImage(path, page.aspage())
     offsets, counts = image.offsets, image.byte_counts
     complete = len(offsets) == len(counts) >= np.prod(page.chunked)

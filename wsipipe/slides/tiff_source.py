@@ -10,7 +10,7 @@ from wsipipe.slides.planes import Level
 from wsipipe.slides.resolution import stated_resolution
 from wsipipe.slides.scenes import StoredImage, assign_roles, stack_scenes
 from wsipipe.slides.source import CONVERT_HINT, Source, other_planes, padded_reader
-from wsipipe.slides.tiff_file import TiffImage, truncated, whole_image
+from wsipipe.slides.tiff_file import TiffImage, blank_index, has_mislabelled_jpeg, is_blank, truncated, whole_image
 from wsipipe.slides.tiff_metadata import Stated, stated_by_ome, stated_by_page
 from wsipipe.slides.tiff_pixels import TiffPixels
 
@@ -18,6 +18,8 @@ Series = tifffile.TiffPageSeries
 
 
 def open_tiff_source(path: Path, tiff: tifffile.TiffFile) -> Source:
+    if is_blank(tiff.pages.first):
+        raise blank_index(path)
     if tiff.is_imagej and tiff.pages.first.samplesperpixel > 1:
         # Bio-Formats writes an ImageJ header that miscounts pages in colour.
         tiff.is_imagej = False  # type: ignore[attr-defined]
@@ -41,7 +43,9 @@ def open_tiff_source(path: Path, tiff: tifffile.TiffFile) -> Source:
 def _describe(series: Series, stated: Stated, tiff: tifffile.TiffFile) -> StoredImage:
     page = series.keyframe
     # Outside OME-TIFF, a photograph is told by its flag, or by having strips where the scan has tiles.
-    is_photograph = page.is_reduced or (series.kind != "ome" and tiff.pages.first.is_tiled and not page.is_tiled)
+    is_photograph = (
+        page.is_reduced or is_blank(page) or (series.kind != "ome" and tiff.pages.first.is_tiled and not page.is_tiled)
+    )
     mpp = stated_resolution(stated.pixel_sizes, None, "tiff", page.imagewidth).mpp
     return StoredImage("thumbnail" if is_photograph else series.name, (page.imagewidth, page.imagelength), mpp)
 
@@ -70,7 +74,7 @@ def _open_scene(path: Path, stored_levels: list[Series], stated: Stated, doubts:
     if any(offset >= tiff.filehandle.size for offset in base.subifds or ()):
         raise truncated(path)
     pages = [_pages_of_first_plane(path, level, stated) for level in stored_levels]
-    is_mislabelled = pages[0][0].has_mislabelled_jpeg
+    is_mislabelled = has_mislabelled_jpeg(base)
     jpeg_images = {index: images[0] for index, images in enumerate(pages) if images[0].has_plain_jpeg_tiles}
     pixels = [TiffPixels(images, stated.channel_order) for images in pages]
     is_ycbcr = pixels[0].holds_ycbcr()

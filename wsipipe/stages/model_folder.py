@@ -7,11 +7,15 @@ import numpy as np
 from msgspec.structs import replace
 
 from wsipipe.cohort.tables import predictions_csv, splits_csv
+from wsipipe.mil.config import TRAINING_VERSION
 from wsipipe.results import Cohort, Comparison, SiteAudit
+from wsipipe.slides.fingerprint import whole_hash
 from wsipipe.stages.currency import Sources
+from wsipipe.stages.study import Study
 from wsipipe.workspace.batch import Outcome
 from wsipipe.workspace.files import read_json, write_bytes, write_json
 from wsipipe.workspace.layout import Workspace
+from wsipipe.workspace.migrations import training_version_of
 from wsipipe.workspace.models import (
     CARD_FILE,
     EXCLUSIONS_FILE,
@@ -21,8 +25,12 @@ from wsipipe.workspace.models import (
     SPLITS_FILE,
     Metrics,
     ModelCard,
+    damaged_files,
+    files_of,
+    has_checksums,
     write_checksums,
 )
+from wsipipe.workspace.records import path_hints
 
 
 def _labels(cohort: Cohort) -> object:
@@ -31,7 +39,7 @@ def _labels(cohort: Cohort) -> object:
 
 def _current_card(sources: Sources, name: str) -> ModelCard | None:
     card = read_json(sources.space.model_folder(name) / CARD_FILE, ModelCard)
-    return card if card and sources.has_training_data(card) else None
+    return card if card and training_version_of(card) >= TRAINING_VERSION and sources.has_training_data(card) else None
 
 
 def _compare_with_others(sources: Sources, name: str, card: ModelCard) -> list[Comparison]:
@@ -47,7 +55,7 @@ def _compare_with_others(sources: Sources, name: str, card: ModelCard) -> list[C
     ]
 
 
-def has_stale_comparison(sources: Sources, metrics: Metrics) -> bool:
+def _has_stale_comparison(sources: Sources, metrics: Metrics) -> bool:
     cards = ((_current_card(sources, one.other), one.other_key) for one in metrics.comparisons)
     return any(card is None or card.key != key for card, key in cards)
 
@@ -66,6 +74,48 @@ def write_findings(
     write_json(folder / CARD_FILE, card)
     write_checksums(folder, [SPLITS_FILE, PREDICTIONS_FILE, EXCLUSIONS_FILE, REPORT_FILE, METRICS_FILE, CARD_FILE])
     return metrics
+
+
+def with_sources(card: ModelCard, space: Workspace, study: Study) -> ModelCard:
+    """What can change while the folds stay the same."""
+    files = zip(
+        (one for bag in study.cohort.bags for one in bag.slide_ids),
+        (one for bag in study.files for one in bag),
+        strict=True,
+    )
+    return replace(
+        card,
+        cohort=study.cohort,
+        training_version=TRAINING_VERSION,
+        feature_keys={slide_id: file.header.key for slide_id, file in files},
+        sheet_path=path_hints(space, study.sheet)[1],
+        sheet_hash=whole_hash(study.sheet),
+    )
+
+
+def renew_finished(sources: Sources, name: str, card: ModelCard, study: Study) -> Metrics | None:
+    """Bring the tables and report of a sound model up to date. None if any of its files is damaged."""
+    folder, names = sources.space.model_folder(name), files_of(card)
+    metrics = read_json(folder / METRICS_FILE, Metrics)
+    if metrics is None or damaged_files(folder, names):
+        return None
+    if not has_checksums(folder, names):
+        if not all(_opens(folder / file) for file in names if file.endswith(".safetensors")):
+            return None
+        write_checksums(folder, names)
+    if metrics.format_version == 1 or card.cohort != study.cohort or _has_stale_comparison(sources, metrics):
+        return write_findings(sources, folder, name, with_sources(card, sources.space, study), metrics.site_audit)
+    return metrics
+
+
+def _opens(path: Path) -> bool:
+    import safetensors
+
+    try:
+        safetensors.deserialize(path.read_bytes())
+    except safetensors.SafetensorError:
+        return False
+    return True
 
 
 def renew_comparisons_with(space: Workspace, name: str, sources: Sources) -> None:

@@ -8,9 +8,9 @@ from wsipipe.settings import NOT_FOR_RUN, RUN_SECTIONS, ExtractSettings, TrainSe
 from wsipipe.stages.context import PathLike, SlidePaths, as_paths, open_workspace, require_gpu
 from wsipipe.stages.extract import extract
 from wsipipe.stages.heatmap import heatmap
-from wsipipe.stages.study import find_sheet, label_and_split
+from wsipipe.stages.study import find_sheet, idle_settings, label_and_split
 from wsipipe.stages.tile import tile
-from wsipipe.stages.train import idle_settings, model_name, train
+from wsipipe.stages.train import model_name, train
 from wsipipe.workspace.batch import Outcome
 from wsipipe.workspace.features import Obstacle
 from wsipipe.workspace.records import cohort_records

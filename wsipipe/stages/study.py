@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -13,7 +13,7 @@ from wsipipe.cohort.matching import NO_ROW
 from wsipipe.cohort.splits import plan_folds
 from wsipipe.diagnoses import is_benign
 from wsipipe.errors import UsageError, WsipipeError
-from wsipipe.mil.config import TRAINING_VERSION, resolve
+from wsipipe.mil.config import TRAINING_VERSION, resolve, unused
 from wsipipe.mil.memory import within_budget
 from wsipipe.recipes import digest, same_weights
 from wsipipe.resources import cpu_allowance, memory_allowance_bytes
@@ -117,6 +117,20 @@ def label_and_split(
     )
     cohort = msgspec.structs.replace(cohort, exclusions=tuple(exclusions))
     return cohort, plan_folds(cohort, settings.folds, settings.repeats, settings.group_by, settings.seed)
+
+
+def idle_settings(
+    sheet: Path, cohort: Cohort, plan: Plan, settings: TrainSettings, flags: Mapping[str, Any]
+) -> list[str]:
+    """A flag that can do nothing is refused. A config file serves many runs, so its idle settings are only named."""
+    has_own_split = plan.grouped_by == "split"
+    if has_own_split and flags.get("folds") is not None:
+        raise UsageError(f"--folds does not go with the split column of {sheet}. Leave out one or the other.")
+    hyperparameters = resolve(settings.model, settings.recipe, settings.set)
+    idle = settings.set.keys() & unused(hyperparameters, cohort.target.task)
+    if (given := flags.get("set")) and given.keys() <= idle:
+        raise UsageError(f"--set {', '.join(given)} does nothing in this model and task. See docs/methods.md.")
+    return sorted(idle) + ["folds"] * (has_own_split and settings.folds != TrainSettings().folds)
 
 
 def _training_features(features: FeatureSet, records: list[SlideRecord]) -> tuple[Account, dict[str, str]]:

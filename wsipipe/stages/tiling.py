@@ -29,7 +29,7 @@ class Tiler:
 
     def tile(self, slides: Sequence[KnownSlide], outcome: Outcome) -> list[TiledSlide]:
         """Return the slides that have patches, tiling those that are not fresh."""
-        headers = {slide.slide_id: slide.record.facts and self.tiles.fresh(slide.record) for slide in slides}
+        headers = {slide.slide_id: self._reusable(slide.record) for slide in slides}
         stale = [slide for slide in slides if not headers[slide.slide_id]]
         threads_each = max(1, self._threads // max(1, len(stale)))
         made = for_each_slide("Tiling", stale, lambda s: self._tile_one(s, threads_each), outcome, self._threads)
@@ -43,6 +43,11 @@ class Tiler:
             elif header:
                 outcome.failed[slide.slide_id] = _no_patches_reason(self.tiles, slide.record, header)
         return tiled
+
+    def _reusable(self, record: SlideRecord) -> TileHeader | None:
+        header = self.tiles.fresh(record) if record.facts else None
+        # Format 1 found no tissue on sparse cytology.
+        return None if header and header.format_version == 1 and not header.patch_count else header
 
     def _tile_one(self, known: KnownSlide, threads: int) -> TileHeader:
         from wsipipe.stages.segmentation import segment  # a run with nothing to do needs no image library

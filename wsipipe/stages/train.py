@@ -4,41 +4,38 @@ import importlib.metadata
 import logging
 import re
 import shlex
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
 from wsipipe.cohort.summary import cohort_lines, finding_lines, summary_lines
 from wsipipe.errors import UsageError, WsipipeError
-from wsipipe.mil.config import TRAINING_VERSION, resolve, unused
 from wsipipe.recipes import ImportedRecipe, differences
-from wsipipe.results import Cohort, Plan
 from wsipipe.settings import TrainSettings
-from wsipipe.slides.fingerprint import whole_hash
 from wsipipe.stages.context import PathLike, open_workspace, require_gpu
 from wsipipe.stages.currency import Sources
-from wsipipe.stages.model_folder import has_stale_comparison, keep_earlier, renew_comparisons_with, write_findings
-from wsipipe.stages.study import Study, memory_budget_bytes, plan_study
+from wsipipe.stages.model_folder import (
+    keep_earlier,
+    renew_comparisons_with,
+    renew_finished,
+    with_sources,
+    write_findings,
+)
+from wsipipe.stages.study import Study, idle_settings, memory_budget_bytes, plan_study
 from wsipipe.workspace.batch import Outcome, some_of
 from wsipipe.workspace.files import atomic, read_json, remove, write_bytes
 from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.models import (
     CARD_FILE,
-    METRICS_FILE,
     NOVELTY_FILE,
     REPORT_FILE,
     Metrics,
     ModelCard,
-    damaged_files,
     files_of,
     fold_path,
-    has_checksums,
     write_checksums,
 )
 from wsipipe.workspace.patients import Link, Patients
-from wsipipe.workspace.records import path_hints, read_record
+from wsipipe.workspace.records import read_record
 from wsipipe.workspace.retiring import retire_results_of_model
 
 log = logging.getLogger(__name__)
@@ -71,7 +68,7 @@ def train(*, workspace: PathLike | None = None, config: PathLike | None = None, 
     )
     slide_ids = [slide_id for bag in study.cohort.bags for slide_id in bag.slide_ids]
     sources = Sources(space, just_checked=set(slide_ids))
-    if earlier and earlier.key == study.key and (metrics := _renew_finished(sources, name, earlier, study)):
+    if earlier and earlier.key == study.key and (metrics := renew_finished(sources, name, earlier, study)):
         outcome.reused = slide_ids
     else:
         log.info("Training %s on %s.", name, outcome.lines[0])
@@ -87,20 +84,6 @@ def train(*, workspace: PathLike | None = None, config: PathLike | None = None, 
     return outcome
 
 
-def idle_settings(
-    sheet: Path, cohort: Cohort, plan: Plan, settings: TrainSettings, flags: Mapping[str, Any]
-) -> list[str]:
-    """A flag that can do nothing is refused. A config file serves many runs, so its idle settings are only named."""
-    has_own_split = plan.grouped_by == "split"
-    if has_own_split and flags.get("folds") is not None:
-        raise UsageError(f"--folds does not go with the split column of {sheet}. Leave out one or the other.")
-    hyperparameters = resolve(settings.model, settings.recipe, settings.set)
-    idle = settings.set.keys() & unused(hyperparameters, cohort.target.task)
-    if (given := flags.get("set")) and given.keys() <= idle:
-        raise UsageError(f"--set {', '.join(given)} does nothing in this model and task. See docs/methods.md.")
-    return sorted(idle) + ["folds"] * (has_own_split and settings.folds != TrainSettings().folds)
-
-
 def _require_replaceable(folder: Path, old: ModelCard | None, study: Study, settings: TrainSettings) -> None:
     if (
         old
@@ -112,48 +95,6 @@ def _require_replaceable(folder: Path, old: ModelCard | None, study: Study, sett
             f"{folder} holds a finished model with other settings: {some_of(changes)}. "
             "Give the new one a --name, or add --overwrite."
         )
-
-
-def _with_sources(card: ModelCard, space: Workspace, study: Study) -> ModelCard:
-    """What can change while the folds stay the same."""
-    files = zip(
-        (one for bag in study.cohort.bags for one in bag.slide_ids),
-        (one for bag in study.files for one in bag),
-        strict=True,
-    )
-    return replace(
-        card,
-        cohort=study.cohort,
-        training_version=TRAINING_VERSION,
-        feature_keys={slide_id: file.header.key for slide_id, file in files},
-        sheet_path=path_hints(space, study.sheet)[1],
-        sheet_hash=whole_hash(study.sheet),
-    )
-
-
-def _renew_finished(sources: Sources, name: str, card: ModelCard, study: Study) -> Metrics | None:
-    """Bring the tables and report of a sound model up to date. None if any of its files is damaged."""
-    folder, names = sources.space.model_folder(name), files_of(card)
-    metrics = read_json(folder / METRICS_FILE, Metrics)
-    if metrics is None or damaged_files(folder, names):
-        return None
-    if not has_checksums(folder, names):
-        if not all(_opens(folder / file) for file in names if file.endswith(".safetensors")):
-            return None
-        write_checksums(folder, names)
-    if metrics.format_version == 1 or card.cohort != study.cohort or has_stale_comparison(sources, metrics):
-        return write_findings(sources, folder, name, _with_sources(card, sources.space, study), metrics.site_audit)
-    return metrics
-
-
-def _opens(path: Path) -> bool:
-    import safetensors
-
-    try:
-        safetensors.deserialize(path.read_bytes())
-    except safetensors.SafetensorError:
-        return False
-    return True
 
 
 def _train_and_store(sources: Sources, name: str, study: Study, settings: TrainSettings, outcome: Outcome) -> Metrics:
@@ -188,7 +129,7 @@ def _train_and_store(sources: Sources, name: str, study: Study, settings: TrainS
         for index, fold in enumerate(folds):
             write_fold(fold_path(new, index), *fold)
         write_bytes(new / NOVELTY_FILE, safetensors.numpy.save(reference))
-        metrics = write_findings(sources, new, name, _with_sources(card, space, study), means)
+        metrics = write_findings(sources, new, name, with_sources(card, space, study), means)
         write_checksums(new, files_of(card))
         old = read_json(folder / CARD_FILE, ModelCard)
         _require_replaceable(folder, old, study, settings)  # another run may have finished meanwhile
