@@ -252,3 +252,10 @@ def test_a_stopped_extraction_is_shown_and_its_hint_resumes_it(inputs, monkeypat
         "12 done. Features of test_resnet in w/features/test-resnet-float32"
         in call(hint.removeprefix("Next: wsipipe")).output
     )
+
+
+def test_a_hint_works_although_flags_overrode_the_config_file(inputs):
+    Path("wsipipe.toml").write_text("[tile]\nsize = 128\n[extract]\nicc = true")
+    hint = call("tile slides --size 192 --workspace w").output.splitlines()[-1].removeprefix("Next: wsipipe extract")
+    hint = call(f"{EXTRACT} --no-icc {hint}").output.splitlines()[-1].removeprefix("Next: wsipipe")
+    assert "Held out, 12 slides" in call(f"{hint} --folds 2").output

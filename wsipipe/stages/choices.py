@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -117,6 +118,15 @@ def choose_features(space: Workspace, wanted: str | None, config: Config) -> Any
             sets = {name: sets[name] for name in names} if is_decided else sets
         sets = {name: file for name, file in sets.items() if stems(space.folder(file.recipe), ".h5")} or sets
     return space.choose_recipe(sets, wanted, flag="--features", made_by="wsipipe extract").recipe
+
+
+def flags_that_choose(space: Workspace, recipe: TilingRecipe | AnyFeatureRecipe, config: Config) -> list[str]:
+    """What the next command needs in order to take this folder: nothing, if it would anyway."""
+    is_tiling = isinstance(recipe, TilingRecipe)
+    with suppress(WsipipeError):
+        if recipe == (choose_tiling(space, None, config).recipe if is_tiling else choose_features(space, None, config)):
+            return []
+    return ["--tiling" if is_tiling else "--features", recipe.name]
 
 
 def extract_command(file: RecipeFile[AnyFeatureRecipe]) -> str:

@@ -71,9 +71,8 @@ class Sources:
         if set_name not in self.recipes or not any(keys if is_imported else in_cohort):
             return True
         header = self._feature_set(set_name).results.header(slide_ids[0])
-        return features_key(keys) == card.features_key and same_weights(
-            [card.weights_digest, header.weights_digest if header else None]
-        )
+        has_same_weights = header is None or same_weights([card.weights_digest, header.weights_digest])
+        return has_same_weights and features_key(keys) == card.features_key
 
     def has_training_labels(self, card: ModelCard) -> bool:
         """False once the sheet gives a training slide another label or patient."""
@@ -95,18 +94,13 @@ class Sources:
         self, card: ModelCard, attribution: Attribution, predictions: Iterable[Prediction]
     ) -> Iterator[Prediction]:
         """Those that this model would give again: from the same features, and by the same folds."""
+        is_imported = isinstance(card.recipe.features, ImportedRecipe)
+        # Format 1 did not name the set, which for imported features may have been any.
+        unnamed_sets = list(self.recipes) if is_imported else [card.recipe.features.name]
         for prediction in predictions:
-            if prediction.model_key != card.key:
-                continue
-            is_imported = isinstance(card.recipe.features, ImportedRecipe)
-            set_names = (
-                [prediction.features]
-                if prediction.features
-                else self.recipes
-                if is_imported
-                else [card.recipe.features.name]
-            )
-            if any(self._would_repeat(card, attribution, prediction, name, is_imported) for name in set_names):
+            set_names = [prediction.features] if prediction.features else unnamed_sets
+            repeats = (self._would_repeat(card, attribution, prediction, name, is_imported) for name in set_names)
+            if prediction.model_key == card.key and any(repeats):
                 yield prediction
 
     def _would_repeat(

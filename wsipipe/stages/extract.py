@@ -11,7 +11,7 @@ from wsipipe.names import as_text, file_name
 from wsipipe.recipes import FeatureRecipe, TilingRecipe
 from wsipipe.resources import cpu_allowance
 from wsipipe.settings import ExtractSettings
-from wsipipe.stages.choices import choose_tiling, extract_flags, grid_for_encoder
+from wsipipe.stages.choices import choose_tiling, extract_flags, flags_that_choose, grid_for_encoder
 from wsipipe.stages.context import PathLike, existing, open_workspace, require_gpu
 from wsipipe.stages.extraction import Extractor
 from wsipipe.stages.freshness import KnownSlide, check_slides
@@ -44,7 +44,9 @@ def extract(*, workspace: PathLike | None = None, config: PathLike | None = None
     )
     extractor = Extractor(space, recipe, weights, settings.gpu, threads, settings.batch_size, settings.compile)
     # It is declared first, so that `status` can name a run that was stopped, and how to resume it.
-    space.declare(recipe, "chosen", flags=(flags := _flags(space, settings, recipe, tiling.recipe)))
+    flags = extract_flags(recipe, settings.weights and as_text(settings.weights))
+    flags += flags_that_choose(space, tiling.recipe, configured) + ["--gpu"] * settings.gpu
+    space.declare(recipe, "chosen", flags=flags)
     try:
         rate = extractor.extract(slides, outcome)
     except WsipipeError:
@@ -58,8 +60,7 @@ def extract(*, workspace: PathLike | None = None, config: PathLike | None = None
         outcome.lines.append(f"The patches are {recipe.tiling.size_px} px, which {recipe.encoder.name} was made for.")
     outcome.lines += [rate] if rate else []
     outcome.name_all("Left out for want of patches; `wsipipe status` says why", untiled)
-    has_rivals = sum(file.origin != "derived" for file in space.feature_sets().values()) > 1
-    outcome.next_command = "wsipipe train" + f" --features {shlex.quote(recipe.name)}" * has_rivals
+    outcome.next_command = shlex.join(["wsipipe", "train", *flags_that_choose(space, recipe, configured)])
     return outcome
 
 
@@ -71,12 +72,6 @@ def _feature_recipe(
         grid_for_encoder(tiling, encoder.name), encoder, settings.precision, settings.icc, weights_hash
     )
     return (earlier_recipe(space, recipe, weights) if weights else None) or recipe
-
-
-def _flags(space: Workspace, settings: ExtractSettings, recipe: FeatureRecipe, tiling: TilingRecipe) -> list[str]:
-    has_rivals = sum(file.origin != "derived" for file in space.tilings().values()) > 1
-    flags = extract_flags(recipe, settings.weights and as_text(settings.weights))
-    return flags + ["--tiling", tiling.name] * has_rivals + ["--gpu"] * settings.gpu
 
 
 def _split_by_patches(

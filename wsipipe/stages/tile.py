@@ -8,8 +8,8 @@ from wsipipe.errors import ReadError
 from wsipipe.names import as_system, file_name
 from wsipipe.recipes import FeatureRecipe, TilingRecipe
 from wsipipe.resources import cpu_allowance
-from wsipipe.settings import TileSettings
-from wsipipe.stages.choices import extract_command, tiling_recipe
+from wsipipe.settings import Config, TileSettings
+from wsipipe.stages.choices import extract_command, flags_that_choose, tiling_recipe
 from wsipipe.stages.context import PathLike, SlidePaths, as_paths, open_workspace
 from wsipipe.stages.intake import Intake, discover, same_content
 from wsipipe.stages.tiling import TiledSlide, Tiler, slide_row
@@ -68,14 +68,14 @@ def tile(
     outcome.name_all("Check how these were read", doubted)
     intake.describe_options(found, outcome)
     outcome.lines.append(f"Check the masks: {outcome.path / 'index.html'}")
-    outcome.next_command = _next_command(space, recipe) if tiled else None
+    outcome.next_command = _next_command(space, recipe, configured) if tiled else None
     return outcome
 
 
-def _next_command(space: Workspace, recipe: TilingRecipe) -> str:
+def _next_command(space: Workspace, recipe: TilingRecipe, config: Config) -> str:
     """Slides that are added to a study need the features that its other slides have."""
-    if sum(file.origin != "derived" for file in space.tilings().values()) > 1:
-        return f"wsipipe extract --tiling {recipe.name}"
+    if flags := flags_that_choose(space, recipe, config):
+        return " ".join(["wsipipe extract", *flags])
     sets = [
         file
         for file in space.feature_sets().values()

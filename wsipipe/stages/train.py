@@ -4,12 +4,14 @@ import importlib.metadata
 import logging
 import re
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from wsipipe.cohort.summary import cohort_lines, finding_lines, summary_lines
 from wsipipe.errors import UsageError, WsipipeError
 from wsipipe.recipes import ImportedRecipe, differences
+from wsipipe.results import Cohort
 from wsipipe.settings import TrainSettings
 from wsipipe.stages.context import PathLike, open_workspace, require_gpu
 from wsipipe.stages.currency import Sources
@@ -60,12 +62,9 @@ def train(*, workspace: PathLike | None = None, config: PathLike | None = None, 
     earlier = read_json(folder / CARD_FILE, ModelCard)
     study = plan_study(space, settings, configured, earlier)
     _require_replaceable(folder, earlier, study, settings)
-    outcome = Outcome(
-        folder, [*cohort_lines(study.cohort), *study.notes], next_command=_next_command(space, name, study)
-    )
-    outcome.name_all(
-        "Settings that do nothing here", idle_settings(study.sheet, study.cohort, study.plan, settings, options)
-    )
+    idle = idle_settings(study.sheet, study.cohort, study.plan, settings, options)
+    outcome = Outcome(folder, cohort_lines(study.cohort) + study.notes, next_command=_next_command(space, name, study))
+    outcome.name_all("Settings that do nothing here", idle)
     slide_ids = [slide_id for bag in study.cohort.bags for slide_id in bag.slide_ids]
     sources = Sources(space, just_checked=set(slide_ids))
     if earlier and earlier.key == study.key and (metrics := renew_finished(sources, name, earlier, study)):
@@ -85,12 +84,9 @@ def train(*, workspace: PathLike | None = None, config: PathLike | None = None, 
 
 
 def _require_replaceable(folder: Path, old: ModelCard | None, study: Study, settings: TrainSettings) -> None:
-    if (
-        old
-        and old.key != study.key
-        and not settings.overwrite
-        and (changes := list(differences(old.recipe, study.recipe)))
-    ):
+    if old is None or old.key == study.key or settings.overwrite:
+        return
+    if changes := list(differences(old.recipe, study.recipe)):
         raise WsipipeError(
             f"{folder} holds a finished model with other settings: {some_of(changes)}. "
             "Give the new one a --name, or add --overwrite."
@@ -136,17 +132,18 @@ def _train_and_store(sources: Sources, name: str, study: Study, settings: TrainS
         if not settings.overwrite or (old and old.key == study.key):
             keep_earlier(folder, new, study.key, outcome)
     remove(checkpoints)
-    known = (bag for bag in cohort.bags if not bag.case_is_assumed)
-    Patients(space).add(
-        Link(*slide, bag.case_id) for bag in known for slide in zip(bag.slide_ids, bag.fingerprints, strict=True)
-    )
-    if not (old and old.key == study.key):
+    Patients(space).add(_links(cohort))
+    if old is None or old.key != study.key:
         if retire_results_of_model(space, name, study.key):
-            outcome.lines.append(
-                "The earlier model's predictions and heatmaps were moved to .replaced in their folders."
-            )
+            outcome.lines.append("The earlier model's predictions and heatmaps are in .replaced in their folders.")
         renew_comparisons_with(space, name, sources)
     return metrics
+
+
+def _links(cohort: Cohort) -> Iterator[Link]:
+    for bag in cohort.bags:
+        if not bag.case_is_assumed:
+            yield from (Link(*slide, bag.case_id) for slide in zip(bag.slide_ids, bag.fingerprints, strict=True))
 
 
 def _next_command(space: Workspace, name: str, study: Study) -> str:
