@@ -111,10 +111,9 @@ def test_intervals_match_the_binomial_and_do_not_narrow_with_copied_slides():
     accuracy = evaluate(cohort, hold_out(cohort, scores)).by_slide.metrics["accuracy"]
     binomial = 2 * 1.96 * np.sqrt(accuracy.value * (1 - accuracy.value) / 300)
     assert accuracy.high - accuracy.low == pytest.approx(binomial, rel=0.12)
-    assert (
-        evaluate(copies, hold_out(copies, np.repeat(scores, 4))).by_slide.metrics["accuracy"].interval
-        == accuracy.interval
-    )
+    of_copies = evaluate(copies, hold_out(copies, np.repeat(scores, 4))).by_slide.metrics["accuracy"]
+    # Resampling weights are not whole numbers, so the sums differ by rounding.
+    assert msgspec.structs.asdict(of_copies) == pytest.approx(msgspec.structs.asdict(accuracy), abs=1e-12)
 
 
 def test_patients_are_averaged_and_mixed_ones_left_out():

@@ -46,6 +46,11 @@ def test_every_saved_form_reads_the_same(tmp_path, form):
     [
         ("互撑寥碱互撑寥碱", "utf-8"),
         ("ok 👨‍💻 ✅", "utf-8"),
+        pytest.param(
+            "Genève",
+            "cp1252",
+            marks=pytest.mark.xfail(reason="chardet takes it for cp1250, where this byte is č", strict=True),
+        ),
         ("Zürich", "cp1252"),
         ("niño", "cp1252"),
         ("złośliwy", "cp1250"),

@@ -3,6 +3,8 @@ import errno
 import h5py
 import numpy as np
 import pytest
+from msgspec.structs import replace
+from xxhash import xxh3_64_hexdigest
 
 from wsipipe import WsipipeError, resources
 from wsipipe.workspace.arrays import Header, read_header, write_arrays
@@ -18,7 +20,8 @@ def test_arrays_are_plain_hdf5_and_a_cut_or_stale_file_is_not_fresh(tmp_path):
         np.testing.assert_array_equal(file["coords"], coords)
         np.testing.assert_array_equal(file["features"], features)
         assert file["coords"].attrs["patch_size_level0"] == 512
-    assert read_header(path, Header, header.key).patch_count == 5
+    checksums = {"features": xxh3_64_hexdigest(features.tobytes()), "coords": xxh3_64_hexdigest(coords.tobytes())}
+    assert read_header(path, Header, header.key) == replace(header, checksums=checksums)
     assert read_header(path, Header, "another key") is None
     path.write_bytes(path.read_bytes()[:-1])
     assert read_header(path, Header) is None
