@@ -88,6 +88,10 @@ class Cohort(Struct, frozen=True):
     # The case_id of each row that gave no bag, by the row's slide id. None if the sheet labels patients, not slides.
     spare_rows: dict[str, str] | None = {}
 
+    @property
+    def slide_ids(self) -> list[str]:
+        return [slide_id for bag in self.bags for slide_id in bag.slide_ids]
+
 
 class Fold(Struct, frozen=True):
     """Indices into `Cohort.bags`. Repeats and folds count from 0."""

@@ -26,7 +26,7 @@ def test_hidden_files_companions_and_workspaces_are_not_slides(tmp_path):
     touch(tmp_path, "out/.wsipipe", "out/tiles/x/z.jpg", "out/heatmaps/abmil/y.png")
     found, skipped = find_slides([tmp_path])
     assert [slide.slide_id for slide in found] == ["a", "m"]
-    assert "a_label.jpg" in skipped[0]
+    assert "a_label.jpg" in skipped[0].path
 
 
 def test_two_slides_with_one_id_are_an_error_but_one_named_twice_is_not(tmp_path):

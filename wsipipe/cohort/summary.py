@@ -20,7 +20,7 @@ _NAMES_SHOWN = 5
 def cohort_lines(cohort: Cohort) -> list[str]:
     """Who is in, who is out and why."""
     target, bags = cohort.target, cohort.bags
-    slides, patients = sum(len(bag.slide_ids) for bag in bags), len({bag.case_id for bag in bags})
+    slides, patients = len(cohort.slide_ids), len({bag.case_id for bag in bags})
     line = f"{counted(slides, 'slide')} of {counted(patients, 'patient')}"
     if target.classes:
         counts = Counter(target.classes[int(bag.value)] for bag in bags for _ in bag.slide_ids)

@@ -13,7 +13,6 @@ from wsipipe.reading import Watchdog, regular_file_status
 from wsipipe.settings import WORKSPACE_MARKER
 
 PARTIAL_SUFFIXES = (".partial", ".part", ".crdownload", ".download", ".filepart")
-UNLISTED = "a folder that cannot be read"
 _SYSTEM_FOLDERS = ("__macosx", "lost+found", "$recycle.bin", "system volume information")
 _WORKSPACE_PICTURE_FOLDERS = ("tiles", "patches", "heatmaps")
 
@@ -21,6 +20,15 @@ _WORKSPACE_PICTURE_FOLDERS = ("tiles", "patches", "heatmaps")
 class FoundSlide(NamedTuple):
     slide_id: str
     path: Path
+
+
+class Skipped(NamedTuple):
+    path: str
+    reason: str
+    may_hide_slides: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.path} ({self.reason})"
 
 
 def _dicom_series(folder: Path) -> dict[str, list[Path]]:
@@ -71,14 +79,14 @@ def member_files(path: Path) -> list[Path]:
     return [path]
 
 
-def _walk(folder: Path, seen: set[Path], skipped: list[str]) -> Iterator[FoundSlide]:
+def _walk(folder: Path, seen: set[Path], skipped: list[Skipped]) -> Iterator[FoundSlide]:
     if (real := folder.resolve()) in seen:  # links can form a loop
         return
     seen.add(real)
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
-        skipped.append(f"{folder} ({UNLISTED}: {error.strerror})")
+        skipped.append(Skipped(str(folder), f"a folder that cannot be read: {error.strerror}", may_hide_slides=True))
         return
     names = {entry.name.lower() for entry in entries}
     if WORKSPACE_MARKER in names:
@@ -98,7 +106,7 @@ def _walk(folder: Path, seen: set[Path], skipped: list[str]) -> Iterator[FoundSl
             if f"{name}.mrxs" not in names:
                 yield from _walk(Path(entry.path), seen, skipped)
         elif name.endswith(PICTURE_SUFFIXES) and _is_companion(slide_id_of(name), scans, names):
-            skipped.append(f"{entry.path} (a picture that accompanies a scan)")
+            skipped.append(Skipped(entry.path, "a picture that accompanies a scan"))
         elif name.endswith(KNOWN_SUFFIXES) or (
             name.endswith(PARTIAL_SUFFIXES) and name.rpartition(".")[0].endswith(KNOWN_SUFFIXES)
         ):
@@ -115,10 +123,10 @@ def _is_companion(stem: str, scans: set[str], names: set[str]) -> bool:
     return any(f"{stem[:length]}.vms" in names for length in range(1, len(stem)))
 
 
-def find_slides(paths: Iterable[Path]) -> tuple[list[FoundSlide], list[str]]:
-    """Return the slides, unusable ones included, and a line for each thing that was passed over."""
+def find_slides(paths: Iterable[Path]) -> tuple[list[FoundSlide], list[Skipped]]:
+    """Return the slides, unusable ones included, and each thing that was passed over."""
     found: dict[str, FoundSlide] = {}
-    skipped: list[str] = []
+    skipped: list[Skipped] = []
     clashes = []
     paths = list(paths)
     for given in paths:
@@ -141,6 +149,6 @@ def find_slides(paths: Iterable[Path]) -> tuple[list[FoundSlide], list[str]]:
     if not found:
         raise WsipipeError(
             f"No slides in {', '.join(map(str, paths))}. Slides end in {', '.join(SLIDE_SUFFIXES)}."
-            + "".join(f"\nPassed over: {line}" for line in skipped[:10])
+            + "".join(f"\nPassed over: {entry}" for entry in skipped[:10])
         )
     return sorted(found.values()), skipped

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from xxhash import xxh3_128
 
-from wsipipe.reading import Watchdog, regular_file_status
+from wsipipe.reading import Watchdog, changed_while_read, regular_file_status
 from wsipipe.slides.discovery import has_other_files, member_files
 
 _WHOLE_FILE_BYTES = 1 << 19
@@ -39,6 +39,12 @@ def unguarded_stamp(path: Path) -> Stamp:
 def stamp(path: Path) -> Stamp:
     """While this stays the same, so does the content. It needs no read."""
     return Watchdog(path).read(lambda: unguarded_stamp(path))
+
+
+def require_stamp(path: Path, before: Stamp) -> None:
+    """Call it after the last read: what was read while the file was being replaced is worth nothing."""
+    if stamp(path) != before:
+        raise changed_while_read(path)
 
 
 def _by_size(path: Path) -> list[tuple[int, Path]]:

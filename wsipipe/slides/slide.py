@@ -13,9 +13,9 @@ import numpy as np
 from PIL import Image
 
 from wsipipe.errors import SlideError
-from wsipipe.reading import Watchdog, changed_while_read
+from wsipipe.reading import Watchdog
 from wsipipe.resources import cpu_allowance
-from wsipipe.slides.fingerprint import Stamp, stamp, unguarded_stamp
+from wsipipe.slides.fingerprint import Stamp, require_stamp, unguarded_stamp
 from wsipipe.slides.formats import open_source
 from wsipipe.slides.grid import DOWNSAMPLE_TOLERANCE
 from wsipipe.slides.jpeg_plane import JpegPlane, agrees_with_reference
@@ -104,9 +104,8 @@ class Slide:
         return (partial(self._watchdog.read, task) for task in plan_blocks(plane, origins_px, side_px, finish))
 
     def require_unchanged(self) -> None:
-        """Call it after the last read: what was read while the file was being replaced is worth nothing."""
-        if stamp(self.path) != self.stamp:
-            raise changed_while_read(self.path)
+        """Raise ReadError if the file has changed since it was opened."""
+        require_stamp(self.path, self.stamp)
 
     def read_patches(
         self, coords: np.ndarray, size_level0_px: int, size_px: int | None = None, threads: int | None = None

@@ -64,7 +64,7 @@ class Sources:
 
         A model that was copied in, or whose features were cleared away, has nothing here to disagree with.
         """
-        set_name, slide_ids = card.recipe.features.name, [one for bag in card.cohort.bags for one in bag.slide_ids]
+        set_name, slide_ids = card.recipe.features.name, card.cohort.slide_ids
         keys = [self.features_of(set_name, slide_id)[0] for slide_id in slide_ids]
         is_imported = isinstance(card.recipe.features, ImportedRecipe)
         in_cohort = (self.records[slide_id].in_cohort for slide_id in slide_ids if slide_id in self.records)

@@ -17,10 +17,9 @@ from wsipipe.encoders.engine import Engine
 from wsipipe.encoders.pipeline import Pipeline
 from wsipipe.errors import SlideError
 from wsipipe.progress import Progress
-from wsipipe.reading import changed_while_read
 from wsipipe.recipes import FeatureRecipe
 from wsipipe.resources import run_ahead
-from wsipipe.slides.fingerprint import Stamp, stamp, whole_hash
+from wsipipe.slides.fingerprint import Stamp, require_stamp, whole_hash
 from wsipipe.slides.openslide_source import LIBRARY_VERSION
 from wsipipe.slides.windows import Block
 from wsipipe.stages.segmentation import MAX_DAMAGED_SHARE
@@ -47,7 +46,7 @@ class Hardware(NamedTuple):
 @dataclass
 class _Job:
     tiled: TiledSlide
-    stamp: Stamp | None = None
+    stamp: Stamp = (0, 0, 0)
     coords: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
     tasks: Iterator[Callable[[], Block]] = field(default_factory=lambda: iter(()))
     features: np.ndarray | None = None
@@ -192,8 +191,7 @@ class Encoding:
             raise job.error
         slide, total = job.tiled.slide, len(job.coords)
         content_hash = slide.record.content_hash or whole_hash(slide.path)
-        if stamp(slide.path) != job.stamp:
-            raise changed_while_read(slide.path)
+        require_stamp(slide.path, job.stamp)
         slide.update(replace(slide.record, content_hash=content_hash))
         # One bad tile touches up to four patches, which on a small slide is no small share.
         if damaged_patches == total or damaged_patches > max(4, MAX_DAMAGED_SHARE * total):

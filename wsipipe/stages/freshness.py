@@ -77,6 +77,11 @@ def mpp_of(record: SlideRecord, slide: "Slide") -> float | None:
     return (record if record.facts else examined(record, slide)).resolution[0]
 
 
+def guarded_locate(workspace: Workspace, record: SlideRecord) -> Path | None:
+    """As `record.locate`, but a stalled mount raises ReadError."""
+    return Watchdog(Path(record.paths[0])).read(partial(record.locate, workspace))
+
+
 def stamp_all(items: Sequence[T], locate: Callable[[T], Path | None]) -> list[tuple[Path, Stamp] | None]:
     """Each file and its stamp, or None where that fails. Taking many at once keeps an idle rerun quick."""
 
@@ -102,8 +107,9 @@ def reconciled(
 
     A file that has changed and no longer opens, as in the middle of a copy, is an error and outdates nothing.
     """
+    paths = path_hints(workspace, path)
     if now == record.stamp:
-        return record
+        return replace(record, paths=paths)
     sampled = fingerprint(path)
     looks_the_same = sampled == record.fingerprint
     is_worth_hashing = now[0] <= SMALL_SLIDE_BYTES or (looks_the_same and record.content_hash)
@@ -121,7 +127,7 @@ def reconciled(
             predates_hashes=False,
         )
         current = examined(current, _open(path)) if record.facts else current
-    return replace(current, stamp=now)
+    return replace(current, stamp=now, paths=paths)
 
 
 def _has_same_content(
@@ -159,10 +165,10 @@ def check_slides(
         unsure += [record] if record.fingerprint and not (found and found[1] == record.stamp) else []
 
     def check(record: SlideRecord) -> KnownSlide:
-        if (path := Watchdog(Path(record.paths[0])).read(partial(record.locate, workspace))) is None:
+        if (path := guarded_locate(workspace, record)) is None:
             return KnownSlide(workspace, record)
         slide = KnownSlide(workspace, record, path, now := stamp(path))
-        slide.update(replace(reconciled(workspace, record, path, now), paths=path_hints(workspace, path)))
+        slide.update(reconciled(workspace, record, path, now))
         return slide
 
     checked = list(for_each_slide("Checking", unsure, check, outcome, threads))

@@ -13,10 +13,10 @@ from msgspec.structs import replace
 
 from wsipipe.errors import SlideError, WsipipeError
 from wsipipe.names import file_name
-from wsipipe.reading import Watchdog, changed_while_read
+from wsipipe.reading import Watchdog
 from wsipipe.recipes import ImportedRecipe, digest
 from wsipipe.resources import cpu_allowance
-from wsipipe.slides.fingerprint import Stamp, stamp
+from wsipipe.slides.fingerprint import Stamp, require_stamp, stamp
 from wsipipe.workspace.arrays import checksum, read_arrays
 from wsipipe.workspace.batch import Outcome, for_each_slide
 from wsipipe.workspace.features import FeatureSet
@@ -137,8 +137,7 @@ class Importer:
             return True
 
         found = Watchdog(file.path).read(partial(read_foreign, file.path, coordinates))
-        if stamp(file.path) != stamps[0]:
-            raise changed_while_read(file.path)
+        require_stamp(file.path, stamps[0])
         arrays = {"features": found.features, **found.places}
         checksums = {name: checksum(array) for name, array in arrays.items()}
         header = FeatureHeader(

@@ -15,10 +15,10 @@ from wsipipe.names import name_as_text, slide_id_of
 from wsipipe.reading import Watchdog, regular_file_status
 from wsipipe.resources import cpu_allowance
 from wsipipe.settings import ScoreSettings, TileSettings
-from wsipipe.slides.discovery import UNLISTED, FoundSlide, find_slides
+from wsipipe.slides.discovery import FoundSlide, find_slides
 from wsipipe.slides.fingerprint import Stamp, fingerprint, stamp
 from wsipipe.stages.context import existing
-from wsipipe.stages.freshness import KnownSlide, forget_scores, reconciled, stamp_all
+from wsipipe.stages.freshness import KnownSlide, forget_scores, guarded_locate, reconciled, stamp_all
 from wsipipe.workspace.batch import Outcome, for_each_slide
 from wsipipe.workspace.files import write_bytes
 from wsipipe.workspace.hashes import remembered_hash
@@ -47,10 +47,10 @@ class AnnotationFolder:
 def discover(paths: Sequence[Path], outcome: Outcome) -> tuple[list[FoundSlide], list[str]]:
     """As `find_slides`. A folder that cannot be listed is a failure, since slides may be missing for it."""
     found, skipped = find_slides(paths)
-    for line in skipped:
-        if UNLISTED in line:
-            outcome.failed[line.rpartition(" (")[0]] = f"Passed over {line}. Check its permissions and its mount."
-    return found, [line for line in skipped if UNLISTED not in line]
+    for entry in skipped:
+        if entry.may_hide_slides:
+            outcome.failed[entry.path] = f"Passed over {entry}. Check its permissions and its mount."
+    return found, [str(entry) for entry in skipped if not entry.may_hide_slides]
 
 
 class Intake:
@@ -97,7 +97,7 @@ class Intake:
         if stored and self._is_another_slide(stored, found.path):
             self._require_replaced(stored, found)
             record = stored if stored.in_cohort else None
-        current = self._current(record or self._unseen(found.slide_id), found.path, now)
+        current = reconciled(self._workspace, record or self._unseen(found.slide_id), found.path, now)
         return self._store(self._with_options(replace(current, in_cohort=True), found.slide_id), stored)
 
     def _for_scoring(self, found: FoundSlide, stored: SlideRecord | None, now: Stamp) -> SlideRecord:
@@ -107,20 +107,20 @@ class Intake:
         if stored and (stored.in_cohort or (stored.facts and self._is_another_slide(stored, found.path))):
             slide_id = f"{slide_id}~{fingerprint(found.path)[:8]}"
             stored = read_record(self._workspace, slide_id)
-        current = self._current(stored or self._unseen(slide_id), found.path, now)
+        current = reconciled(self._workspace, stored or self._unseen(slide_id), found.path, now)
         return self._store(self._with_options(current, found.slide_id), stored)
 
     def _cohort_record(self, stored: SlideRecord, path: Path, now: Stamp) -> SlideRecord | None:
         """The cohort slide's record if this file is that slide, or has replaced it."""
         if self._is_at(stored, path):
-            return self._store(self._current(stored, path, now), stored)
+            return self._store(reconciled(self._workspace, stored, path, now), stored)
         if fingerprint(path) != stored.fingerprint:
             return None
         current = reconciled(self._workspace, stored, path, now, partial(remembered_hash, self._workspace))
         if current.inputs != stored.inputs:
             return None
-        has_moved = self._locate(stored) is None
-        return self._store(replace(current, paths=path_hints(self._workspace, path)), stored) if has_moved else stored
+        has_moved = guarded_locate(self._workspace, stored) is None
+        return self._store(current, stored) if has_moved else stored
 
     def _adjusted(self, own: SlideRecord) -> SlideRecord:
         """Other regions or another resolution make a slide of its own, and leave the training features alone."""
@@ -139,15 +139,9 @@ class Intake:
     def _unseen(slide_id: str) -> SlideRecord:
         return SlideRecord(slide_id=slide_id, fingerprint="", paths=("", ""), in_cohort=False, predates_hashes=False)
 
-    def _current(self, record: SlideRecord, path: Path, now: Stamp) -> SlideRecord:
-        return replace(reconciled(self._workspace, record, path, now), paths=path_hints(self._workspace, path))
-
     def _is_at(self, record: SlideRecord, path: Path) -> bool:
         absolute, relative = record.paths
         return absolute == name_as_text(str(path)) or relative == path_hints(self._workspace, path)[1]
-
-    def _locate(self, record: SlideRecord) -> Path | None:
-        return Watchdog(Path(record.paths[0])).read(partial(record.locate, self._workspace))
 
     def _is_another_slide(self, stored: SlideRecord, path: Path) -> bool:
         return not self._is_at(stored, path) and fingerprint(path) != stored.fingerprint
@@ -168,7 +162,7 @@ class Intake:
         return record
 
     def _require_replaced(self, stored: SlideRecord, found: FoundSlide) -> None:
-        old = self._locate(stored)
+        old = guarded_locate(self._workspace, stored)
         if stored.in_cohort and stored.facts and old and fingerprint(old) == stored.fingerprint:
             raise SlideError(
                 f"{found.path} has the id {found.slide_id!r}, which the cohort's {old} already has. Rename one; "

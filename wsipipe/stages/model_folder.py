@@ -78,16 +78,12 @@ def write_findings(
 
 def with_sources(card: ModelCard, space: Workspace, study: Study) -> ModelCard:
     """What can change while the folds stay the same."""
-    files = zip(
-        (one for bag in study.cohort.bags for one in bag.slide_ids),
-        (one for bag in study.files for one in bag),
-        strict=True,
-    )
+    keys = (file.header.key for files in study.files for file in files)
     return replace(
         card,
         cohort=study.cohort,
         training_version=TRAINING_VERSION,
-        feature_keys={slide_id: file.header.key for slide_id, file in files},
+        feature_keys=dict(zip(study.cohort.slide_ids, keys, strict=True)),
         sheet_path=path_hints(space, study.sheet)[1],
         sheet_hash=whole_hash(study.sheet),
     )
@@ -118,10 +114,10 @@ def _opens(path: Path) -> bool:
     return True
 
 
-def renew_comparisons_with(space: Workspace, name: str, sources: Sources) -> None:
+def renew_comparisons_with(sources: Sources, name: str) -> None:
     """Other models' reports must not go on comparing themselves with a model that has been replaced."""
-    for other in set(space.models()) - {name}:
-        folder = space.model_folder(other)
+    for other in set(sources.space.models()) - {name}:
+        folder = sources.space.model_folder(other)
         metrics = read_json(folder / METRICS_FILE, Metrics)
         if (
             metrics

@@ -5,7 +5,7 @@ from collections import Counter
 
 from wsipipe.errors import WsipipeError
 from wsipipe.mil.config import TRAINING_VERSION
-from wsipipe.recipes import AnyFeatureRecipe, ImportedRecipe
+from wsipipe.recipes import AnyFeatureRecipe
 from wsipipe.results import MAIN_METRIC, METRIC_TITLES, counted
 from wsipipe.stages.attribution import Attribution
 from wsipipe.stages.choices import extract_command
@@ -81,9 +81,7 @@ class _Survey:
         self.outcome.lines.append(f"Features {name}: {_tally(self.columns[name])}")
         damaged = (slide_id for slide_id, file in files.items() if file.header.damaged_patches)
         self.outcome.name_all("  With patches left out on damaged tiles", damaged)
-        if {"waiting", "changed"} & set(self.columns[name].values()) and not isinstance(
-            declared.recipe, ImportedRecipe
-        ):
+        if {"waiting", "changed"} & set(self.columns[name].values()) and not features.is_imported:
             self.suggest(extract_command(declared))
 
     def add_model(self, name: str) -> None:
@@ -113,7 +111,7 @@ class _Survey:
         )
         attribution = Attribution(space, card)
         heatmaps, predictions = (len(list(self.sources.current(card, attribution, found))) for found in stored)
-        slide_count = sum(len(bag.slide_ids) for bag in card.cohort.bags)
+        slide_count = len(card.cohort.slide_ids)
         return (
             f"{METRIC_TITLES[metric]} {level.metrics[metric]} on {counted(slide_count, 'slide')}; "
             f"{counted(heatmaps, 'heatmap')}, {counted(predictions, 'prediction')}"

@@ -65,7 +65,7 @@ def train(*, workspace: PathLike | None = None, config: PathLike | None = None, 
     idle = idle_settings(study.sheet, study.cohort, study.plan, settings, options)
     outcome = Outcome(folder, cohort_lines(study.cohort) + study.notes, next_command=_next_command(space, name, study))
     outcome.name_all("Settings that do nothing here", idle)
-    slide_ids = [slide_id for bag in study.cohort.bags for slide_id in bag.slide_ids]
+    slide_ids = study.cohort.slide_ids
     sources = Sources(space, just_checked=set(slide_ids))
     if earlier and earlier.key == study.key and (metrics := renew_finished(sources, name, earlier, study)):
         outcome.reused = slide_ids
@@ -136,7 +136,7 @@ def _train_and_store(sources: Sources, name: str, study: Study, settings: TrainS
     if old is None or old.key != study.key:
         if retire_results_of_model(space, name, study.key):
             outcome.lines.append("The earlier model's predictions and heatmaps are in .replaced in their folders.")
-        renew_comparisons_with(space, name, sources)
+        renew_comparisons_with(sources, name)
     return metrics
 
 

@@ -5,7 +5,7 @@ from wsipipe.results import Cohort, Evaluation, Plan, counted
 
 def statistics_sentences(cohort: Cohort, evaluation: Evaluation, plan: Plan | None, compared: bool) -> list[str]:
     target, cross_validated = cohort.target, len(evaluation.by_fold) > 1
-    slides, patients = sum(len(bag.slide_ids) for bag in cohort.bags), len({bag.case_id for bag in cohort.bags})
+    slides, patients = len(cohort.slide_ids), len({bag.case_id for bag in cohort.bags})
     sentences = [f"The cohort held {counted(slides, 'slide')} from {counted(patients, 'patient')}."]
     if cohort.pooled:
         sentences.append("Each patient's slides were pooled into one bag.")

@@ -84,7 +84,13 @@ class SlideRecord(Stored, kw_only=True, frozen=True):
         return digest(name_as_text(folder.name), *self.inputs)
 
     def locate(self, workspace: Workspace) -> Path | None:
-        return locate(workspace, self.paths)
+        # A workspace that was copied together with its slides should use the copies.
+        for hint in filter(None, reversed(self.paths)):
+            for spelling in dict.fromkeys((as_system(hint), _with_raw_bytes(hint))):
+                path = os.path.abspath(os.path.join(workspace.root, spelling))  # noqa: PTH100, PTH118 - quicker
+                if os.path.exists(path):  # noqa: PTH110
+                    return Path(path)
+        return None
 
 
 def without_id_suffix(slide_id: str) -> str:
@@ -93,16 +99,6 @@ def without_id_suffix(slide_id: str) -> str:
 
 def path_hints(workspace: Workspace, path: Path) -> PathHints:
     return name_as_text(os.path.abspath(path)), name_as_text(os.path.relpath(path, workspace.root))  # noqa: PTH100
-
-
-def locate(workspace: Workspace, hints: PathHints) -> Path | None:
-    # A workspace that was copied together with its slides should use the copies.
-    for hint in filter(None, reversed(hints)):
-        for spelling in dict.fromkeys((as_system(hint), _with_raw_bytes(hint))):
-            path = os.path.abspath(os.path.join(workspace.root, spelling))  # noqa: PTH100, PTH118 - quicker than Path
-            if os.path.exists(path):  # noqa: PTH110
-                return Path(path)
-    return None
 
 
 def _with_raw_bytes(hint: str) -> str:
