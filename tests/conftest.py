@@ -1,4 +1,4 @@
-"""A miniature cohort, taken through the stages once and copied for each test that needs it."""
+"""A miniature cohort, taken through the commands once and copied for each test that needs it."""
 
 import os
 import shutil

@@ -43,7 +43,8 @@ def call(*arguments):
 def readers_folder(study, encoder, monkeypatch):
     """The files that the manual speaks of, and no workspace."""
     tiny = backbone.load_backbone(encoder_recipe(encoder["encoder"]), encoder["weights"])
-    monkeypatch.setattr(backbone, "load_backbone", lambda *_: tiny)
+    for module in ("wsipipe.encoders.backbone", "wsipipe.api.encoder"):
+        monkeypatch.setattr(f"{module}.load_backbone", lambda *_: tiny)
     monkeypatch.setattr("waitress.server.BaseWSGIServer.run", lambda _: None)
     Path("wsipipe.toml").write_text("[train]\nfolds = 2\n[view]\nport = 0\n[heatmap]\npicture_px = 400")
     header, *rows = Path("labels.csv").read_text().splitlines()
@@ -72,12 +73,11 @@ def readers_folder(study, encoder, monkeypatch):
 )
 def test_a_pages_commands_and_examples_run(page):
     steps = commands(page)
-    if not steps or steps[0][0] not in ("tile", "import"):
+    if steps and steps[0][0] not in ("tile", "import"):
         steps = [["tile", "slides"], ["extract"], ["train"], *steps]
     for step in steps:
         call(*step)
-    for example in blocks(page, "python"):
-        exec(example, {})
+    exec("\n".join(blocks(page, "python")), {})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.outputs import table
-from wsipipe.stages.demo import draw_cohort
+from wsipipe.commands.demo import draw_cohort
 
 PIPELINES = Path(__file__).parents[1] / "pipelines"
 

@@ -1,49 +1,81 @@
 """From whole-slide images and a label sheet to a trained classifier and attention heatmaps.
 
-There is one function for each command. They log to the "wsipipe" logger and raise WsipipeError; they never print
-or exit. Each is imported on first use, so that importing wsipipe does not import torch.
+There is one function for each command, and `load_model`, `open_features`, `open_slide` and `load_encoder` give their
+data. They log to the "wsipipe" logger and raise WsipipeError; they never print or exit. Each is imported on first use,
+so that importing wsipipe does not import torch.
 """
 
 import importlib
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from wsipipe.errors import SlideError, UsageError, WsipipeError
-    from wsipipe.slides.slide import open_slide
-    from wsipipe.stages.demo import demo
-    from wsipipe.stages.extract import extract
-    from wsipipe.stages.heatmap import heatmap
-    from wsipipe.stages.import_features import import_features
-    from wsipipe.stages.list_encoders import list_encoders
-    from wsipipe.stages.model import load_model
-    from wsipipe.stages.predict import predict
-    from wsipipe.stages.run import run
-    from wsipipe.stages.status import status
-    from wsipipe.stages.tile import tile
-    from wsipipe.stages.train import train
-    from wsipipe.stages.view import view
-    from wsipipe.workspace.batch import Outcome
-    from wsipipe.workspace.layout import Workspace
+from wsipipe.version import VERSION
 
-__all__ = [
-    "Outcome", "SlideError", "UsageError", "Workspace", "WsipipeError", "demo", "extract", "heatmap",
-    "import_features", "list_encoders", "load_model", "open_slide", "predict", "run", "status", "tile", "train", "view",
-]  # fmt: skip
+__version__ = VERSION
 
-# Every other name is the function of the stage that has its name.
-_MODULES = {
-    **dict.fromkeys(("SlideError", "UsageError", "WsipipeError"), "errors"),
-    "Outcome": "workspace.batch",
-    "Workspace": "workspace.layout",
-    "load_model": "stages.model",
-    "open_slide": "slides.slide",
+_NAMES_BY_MODULE = {
+    "api.dataset": ["BagDataset"],
+    "api.encoder": ["Encoder", "load_encoder"],
+    "api.features": ["Bag", "Bags", "open_features"],
+    "api.models": ["load_model"],
+    "commands.demo": ["demo"],
+    "commands.extract": ["extract"],
+    "commands.heatmap": ["heatmap"],
+    "commands.import_features": ["import_features"],
+    "commands.list_encoders": ["list_encoders"],
+    "commands.predict": ["predict"],
+    "commands.run": ["run"],
+    "commands.status": ["status"],
+    "commands.tile": ["tile"],
+    "commands.train": ["train"],
+    "commands.view": ["view"],
+    "errors": ["SlideError", "UsageError", "WsipipeError"],
+    "results": ["Maps", "Score"],
+    "slides.slide": ["Slide", "open_slide"],
+    "steps.inference.model": ["Model"],
+    "workspace.layout": ["Workspace"],
+    "workspace.outcome": ["Outcome"],
 }
+_MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
+if TYPE_CHECKING:
+    from wsipipe.api.dataset import BagDataset as BagDataset
+    from wsipipe.api.encoder import Encoder as Encoder
+    from wsipipe.api.encoder import load_encoder as load_encoder
+    from wsipipe.api.features import Bag as Bag
+    from wsipipe.api.features import Bags as Bags
+    from wsipipe.api.features import open_features as open_features
+    from wsipipe.api.models import load_model as load_model
+    from wsipipe.commands.demo import demo as demo
+    from wsipipe.commands.extract import extract as extract
+    from wsipipe.commands.heatmap import heatmap as heatmap
+    from wsipipe.commands.import_features import import_features as import_features
+    from wsipipe.commands.list_encoders import list_encoders as list_encoders
+    from wsipipe.commands.predict import predict as predict
+    from wsipipe.commands.run import run as run
+    from wsipipe.commands.status import status as status
+    from wsipipe.commands.tile import tile as tile
+    from wsipipe.commands.train import train as train
+    from wsipipe.commands.view import view as view
+    from wsipipe.errors import SlideError as SlideError
+    from wsipipe.errors import UsageError as UsageError
+    from wsipipe.errors import WsipipeError as WsipipeError
+    from wsipipe.results import Maps as Maps
+    from wsipipe.results import Score as Score
+    from wsipipe.slides.slide import Slide as Slide
+    from wsipipe.slides.slide import open_slide as open_slide
+    from wsipipe.steps.inference.model import Model as Model
+    from wsipipe.workspace.layout import Workspace as Workspace
+    from wsipipe.workspace.outcome import Outcome as Outcome
+else:
+    __all__ = sorted(_MODULES)
 
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'wsipipe' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"wsipipe.{_MODULES.get(name, f'stages.{name}')}"), name)
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'wsipipe' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"wsipipe.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -22,11 +22,13 @@ def _words(name: str) -> str:
 
 
 def is_tumour(name: str) -> bool:
+    """Whether the name speaks of a tumour without denying it."""
     words = _words(name)
     return bool(_NAMES_TUMOUR.search(words)) and not _DENIES_TUMOUR.search(words)
 
 
 def is_benign(name: str) -> bool:
+    """Whether the name denies a tumour, or speaks of harmless tissue."""
     words = _words(name)
     return not is_tumour(name) and bool(_DENIES_TUMOUR.search(words) or _NAMES_HARMLESS_TISSUE.search(words))
 

@@ -14,6 +14,10 @@ class UsageError(WsipipeError):
     """A setting is unknown or out of range."""
 
 
+class DamagedModelError(WsipipeError):
+    """A file of a model is missing or damaged."""
+
+
 class SlideError(WsipipeError):
     """One slide cannot be processed. A batch records it and carries on."""
 

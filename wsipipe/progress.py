@@ -21,13 +21,16 @@ class Progress:
 
     @property
     def elapsed_s(self) -> float:
+        """Since it was made."""
         return time.monotonic() - self._started
 
     @property
     def finished(self) -> bool:
+        """Whether the total has been reached."""
         return self.done >= self.total
 
     def advance(self, count: int = 1) -> None:
+        """Count finished work. It is reported at most a few times a second."""
         self.done += count
         if count and (self.finished or time.monotonic() - self._reported >= _REPORT_EVERY_S):
             self._report()
@@ -39,6 +42,7 @@ class Progress:
             self._report()
 
     def describe(self) -> str:
+        """The count, the rate and the time left."""
         counts = f"{self.done:,}/{self.total:,} {self.unit}{'' if self.finished else self._remark}"
         if not self.done:
             return counts

@@ -12,6 +12,7 @@ Precision = Literal["auto", "float32", "int8"]
 
 
 def digest(*values: object) -> str:
+    """32 hexadecimal digits for any values that JSON can hold. Stored keys depend on it never changing."""
     return hashlib.sha256(msgspec.json.encode(values, order="deterministic")).hexdigest()[:32]
 
 
@@ -20,6 +21,8 @@ def _folder_name(readable: str, recipe: msgspec.Struct) -> str:
 
 
 class TilingRecipe(msgspec.Struct, frozen=True):
+    """How patches are laid on a slide. Pixels are at `mpp` microns each."""
+
     mpp: float
     size_px: int
     overlap_px: int
@@ -31,10 +34,12 @@ class TilingRecipe(msgspec.Struct, frozen=True):
 
     @property
     def side_um(self) -> float:
+        """A patch's side on the glass."""
         return self.mpp * self.size_px
 
     @property
     def name(self) -> str:
+        """Its folder under tiles/."""
         overlap = f"-overlap{self.overlap_px}" if self.overlap_px else ""
         return _folder_name(f"{self.size_px}px-{self.mpp:g}mpp{overlap}", self)
 
@@ -57,6 +62,8 @@ class EncoderRecipe(msgspec.Struct, frozen=True):
 
 
 class FeatureRecipe(msgspec.Struct, frozen=True, tag="extracted"):
+    """Which patches are encoded, and how."""
+
     tiling: TilingRecipe
     encoder: EncoderRecipe
     precision: Precision
@@ -66,6 +73,7 @@ class FeatureRecipe(msgspec.Struct, frozen=True, tag="extracted"):
 
     @property
     def name(self) -> str:
+        """Its folder under features/."""
         precision = "" if self.precision == "auto" else f"-{self.precision}"
         return _folder_name(f"{self.encoder.name}{precision}", self)
 
@@ -83,6 +91,7 @@ class ImportedRecipe(msgspec.Struct, frozen=True, tag="imported", omit_defaults=
 
     @property
     def name(self) -> str:
+        """Its folder under features/."""
         return _folder_name(f"{self.tool}-{self.encoder}-{self.cohort}", self)
 
 

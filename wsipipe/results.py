@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -30,11 +30,17 @@ MAIN_METRIC: dict[Task, str] = {"classification": "auc", "regression": "r2", "su
 
 
 def format_number(value: float | None) -> str:
-    return "undefined" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:z.3f}"
+    """Three decimals, or none from 1,000 up."""
+    if value is None:
+        return "undefined"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:z.3f}"
 
 
 def format_p_value(value: float | None) -> str:
-    return "p undefined" if value is None else "p < 0.001" if value < 0.001 else f"p = {value:.3f}"
+    """Such as "p = 0.012" or "p < 0.001"."""
+    if value is None:
+        return "p undefined"
+    return "p < 0.001" if value < 0.001 else f"p = {value:.3f}"
 
 
 def decide(probabilities: Sequence[float] | np.ndarray, class_shares: Sequence[float] | np.ndarray) -> np.ndarray:
@@ -43,6 +49,7 @@ def decide(probabilities: Sequence[float] | np.ndarray, class_shares: Sequence[f
 
 
 def counted(count: int, noun: str) -> str:
+    """Such as "1 slide" or "1,200 slides"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
@@ -57,7 +64,7 @@ class Target(Struct, frozen=True):
     classes: tuple[str, ...] = ()  # filled in from the sheet when empty; of two classes, the second is positive
 
 
-class Bag(Struct, frozen=True):
+class LabelledBag(Struct, frozen=True):
     """One labelled example: a slide, or all the slides of a patient when they are pooled."""
 
     name: str
@@ -73,15 +80,19 @@ class Bag(Struct, frozen=True):
 
 
 class Exclusion(Struct, frozen=True):
+    """A slide or a row of the sheet that is not in the cohort, and why."""
+
     name: str
     reason: str
     detail: str = ""
 
 
 class Cohort(Struct, frozen=True):
+    """The labelled bags of a study. With `pooled`, each bag is a patient."""
+
     sheet: str
     target: Target
-    bags: tuple[Bag, ...]
+    bags: tuple[LabelledBag, ...]
     exclusions: tuple[Exclusion, ...] = ()
     notes: tuple[str, ...] = ()
     pooled: bool = False
@@ -90,6 +101,7 @@ class Cohort(Struct, frozen=True):
 
     @property
     def slide_ids(self) -> list[str]:
+        """Those of every bag, in order."""
         return [slide_id for bag in self.bags for slide_id in bag.slide_ids]
 
 
@@ -104,6 +116,8 @@ class Fold(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True):
+    """The folds of all repeats, and what they keep whole."""
+
     folds: tuple[Fold, ...]
     grouped_by: Literal["patient", "site", "split"]
     description: str
@@ -155,12 +169,15 @@ class Estimate(Struct, frozen=True):
         return f"{format_number(low)} to {format_number(high)}"
 
     def __str__(self) -> str:
-        remarks = [f"95% CI {self.interval}"] * (self.low is not None)
-        remarks += [f"mean of {self.folds} folds, SD {format_number(self.sd)}"] * (self.sd is not None)
+        remarks = []
+        if self.low is not None:
+            remarks.append(f"95% CI {self.interval}")
+        if self.sd is not None:
+            remarks.append(f"mean of {self.folds} folds, SD {format_number(self.sd)}")
         return format_number(self.value) + (f" ({'; '.join(remarks)})" if remarks else "")
 
 
-class Level(Struct, frozen=True):
+class MetricSet(Struct, frozen=True):
     """Metrics by slide or by patient, as means over the folds."""
 
     count: int
@@ -177,6 +194,8 @@ class Part(Struct, frozen=True):
 
 
 class Curve(Struct, frozen=True):
+    """Points to draw, with the edges of a 95% band if it has one."""
+
     name: str
     x: list[float]
     y: list[float]
@@ -185,6 +204,8 @@ class Curve(Struct, frozen=True):
 
 
 class Mistake(Struct, frozen=True):
+    """One of the worst predictions, in words."""
+
     name: str
     case_id: str
     label: str
@@ -206,9 +227,11 @@ class Details(Struct, frozen=True):
 
 
 class Evaluation(Struct, frozen=True):
+    """How a model did on bags that it never saw."""
+
     target: Target
-    by_slide: Level | None  # None when slides are pooled
-    by_patient: Level | None  # None when no patient's slides agree in label
+    by_slide: MetricSet | None  # None when slides are pooled
+    by_patient: MetricSet | None  # None when no patient's slides agree in label
     mixed_patients: int  # left out of `by_patient` because their slides differ in label
     by_fold: list[Part]
     by_repeat: list[Part]
@@ -217,9 +240,10 @@ class Evaluation(Struct, frozen=True):
     notes: list[str] = []  # on folds that lack a class or an event
 
     @property
-    def levels(self) -> dict[str, Level]:
+    def by_unit(self) -> dict[str, MetricSet]:
+        """The metrics by "slide" and by "patient", as far as there are any."""
         named = {"slide": self.by_slide, "patient": self.by_patient}
-        return {unit: level for unit, level in named.items() if level}
+        return {unit: metric_set for unit, metric_set in named.items() if metric_set}
 
 
 class Comparison(Struct, frozen=True):
@@ -235,6 +259,8 @@ class Comparison(Struct, frozen=True):
 
 
 class SiteRow(Struct, frozen=True):
+    """One site's labels, and the model's figures on its slides."""
+
     site: str
     patients: int
     labels: list[float]  # one for each of `SiteAudit.label_titles`
@@ -242,6 +268,8 @@ class SiteRow(Struct, frozen=True):
 
 
 class SiteAudit(Struct, frozen=True):
+    """Whether a model could score well by recognising the site."""
+
     sentence: str
     confounded: bool
     label_titles: list[str]
@@ -249,3 +277,31 @@ class SiteAudit(Struct, frozen=True):
     label_from_site: float | None  # the task's main metric
     site_from_features: float | None  # balanced accuracy among `sites_compared` sites
     sites_compared: int
+
+
+class Score(Struct, frozen=True):
+    """A model's answer for one bag."""
+
+    # The class probabilities, or one value or risk: the mean over `folds`
+    scores: list[float]
+    class_shares: tuple[float, ...]
+    # The standard deviation between the folds, of the predicted class's probability. None for one fold.
+    spread: float | None
+    # The bag's distance from the training set, as a multiple of the threshold
+    novelty: float
+    folds: list[int]
+
+    @property
+    def is_unlike_training(self) -> bool:
+        """Whether the bag lies so far from the training set that its score should not be trusted."""
+        return self.novelty > 1
+
+
+class Maps(NamedTuple):
+    """What a model made of each patch of a bag."""
+
+    attention: np.ndarray  # [N]: higher where the model looked more
+    evidence: np.ndarray  # [N, classes or 1]: log-odds for each class, or the push on the value or risk
+
+    def __repr__(self) -> str:
+        return f"Maps(attention {list(self.attention.shape)}, evidence {list(self.evidence.shape)})"

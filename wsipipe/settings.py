@@ -3,13 +3,14 @@
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NewType, TypeVar, get_args
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from wsipipe.errors import UsageError
 from wsipipe.names import as_text
@@ -21,6 +22,15 @@ WORKSPACE_MARKER = ".wsipipe"
 SYNTHETIC_PREFIX = "synthetic-"  # of the demo's slide ids
 DEFAULT_MPP, DEFAULT_SIZE_PX = 0.5, 256
 
+if TYPE_CHECKING:
+    PathLike = str | os.PathLike[str]
+else:
+    PathLike = NewType("PathLike", str)  # paths are turned into text before they are checked
+
+# Builds a user's own `nn.Module` from the number of features of a patch and the number of outputs
+AggregatorClass = Callable[[int, int], Any]
+ModelKind = Literal["abmil", "mhim", "transmil", "dsmil", "clam", "mean", "max"]
+RecipeKind = Literal["default", "paper"]
 Mpp = Annotated[float, Meta(ge=0.01, le=100)]
 Count = Annotated[int, Meta(ge=1, le=65_536)]
 Overlap = Annotated[float, Meta(ge=0, le=4096)]
@@ -36,18 +46,22 @@ Gpu = Annotated[bool, _help("Use the visible GPUs.")]
 Threads = Annotated[Count | None, _help("Cores to use.  [default: all that the job may use]")]
 Shard = Annotated[str | None, _help("Process only share I of N, counting from 0.", "I/N")]
 SlideMpp = Annotated[Mpp | None, _help("Microns per pixel of slides that state none.")]
-MppSheet = Annotated[str | None, _help("Sheet of slide_id and mpp that overrides the slides' own values.", "FILE")]
-Roi = Annotated[str | None, _help("Folder of regions to keep or exclude, named after their slides.", "DIR")]
-Weights = Annotated[str | None, _help("The encoder's weights, instead of downloading them.", "FILE")]
-MovedSlides = Annotated[str | None, _help("Where the slides are now, if they have moved.", "DIR")]
-ModelName = Annotated[str | None, _help("A model's name or folder.  [default: the only model]", "NAME")]
+MppSheet = Annotated[PathLike | None, _help("Sheet of slide_id and mpp that overrides the slides' own values.", "FILE")]
+Roi = Annotated[PathLike | None, _help("Folder of regions to keep or exclude, named after their slides.", "DIR")]
+Weights = Annotated[PathLike | None, _help("The encoder's weights, instead of downloading them.", "FILE")]
+MovedSlides = Annotated[PathLike | None, _help("Where the slides are now, if they have moved.", "DIR")]
+ModelName = Annotated[PathLike | None, _help("A model's name or folder.  [default: the only model]", "NAME")]
 
 
-class Settings(Struct, frozen=True, forbid_unknown_fields=True):
-    pass
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A group of options. Each field's annotation holds its range and its help."""
 
 
-class TileSettings(Settings, frozen=True):
+@dataclass(frozen=True, kw_only=True)
+class TilingOptions(Settings):
+    """What `tile` and `run` share."""
+
     mpp: Annotated[Mpp | None, _help(f"Microns per pixel of a patch.  [default: {DEFAULT_MPP}]")] = None
     size: Annotated[
         Annotated[int, Meta(ge=16, le=4096)] | None,
@@ -61,27 +75,45 @@ class TileSettings(Settings, frozen=True):
     slide_mpp: SlideMpp = None
     mpp_sheet: MppSheet = None
     roi: Roi = None
-    shard: Shard = None
     threads: Threads = None
 
 
-class ExtractSettings(Settings, frozen=True):
+@dataclass(frozen=True, kw_only=True)
+class TileSettings(TilingOptions):
+    """The options of `tile`."""
+
+    shard: Shard = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncodingOptions(Settings):
+    """What `extract` and `run` share."""
+
     encoder: Annotated[str, _help("A name from `wsipipe encoders`, or any timm name.", "NAME")] = "resnet50"
     weights: Weights = None
     precision: Annotated[Precision, _help("auto is half precision where that matches float32.")] = "auto"
     icc: Annotated[bool, _help("Apply embedded colour profiles.")] = False
-    tiling: Annotated[str | None, _help("The tiling to use, if there are several.", "NAME")] = None
     gpu: Gpu = False
     batch_size: Annotated[Count | None, _help("Patches in a batch.  [default: automatic]")] = None
     compile: Annotated[bool | None, _help("Use torch.compile.  [default: on long GPU runs]")] = None
-    slides: MovedSlides = None
-    shard: Shard = None
     threads: Threads = None
 
 
-class TrainSettings(Settings, frozen=True):
+@dataclass(frozen=True, kw_only=True)
+class ExtractSettings(EncodingOptions):
+    """The options of `extract`."""
+
+    tiling: Annotated[str | None, _help("The tiling to use, if there are several.", "NAME")] = None
+    slides: MovedSlides = None
+    shard: Shard = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingOptions(Settings):
+    """What `train` and `run` share."""
+
     labels: Annotated[
-        str | None, _help("The label sheet.  [default: labels.csv, here or beside the slides]", "FILE")
+        PathLike | None, _help("The label sheet.  [default: labels.csv, here or beside the slides]", "FILE")
     ] = None
     target: Annotated[str, _help("The column to predict.", "COLUMN")] = "label"
     task: Annotated[Literal["classification", "regression"], _help("What the target column holds.")] = "classification"
@@ -91,20 +123,17 @@ class TrainSettings(Settings, frozen=True):
     event: Annotated[str | None, _help("Survival column in which 1 means that the event happened.", "COLUMN")] = None
     censored: Annotated[str | None, _help("Survival column in which 1 means censored.", "COLUMN")] = None
     positive: Annotated[str | None, _help("The positive one of two classes.", "CLASS")] = None
-    model: Annotated[
-        Literal["abmil", "mhim", "transmil", "dsmil", "clam", "mean", "max"],
-        _help("The network and its training method."),
-    ] = "abmil"
+    model: Annotated[ModelKind, _help("The network and its training method.")] = "abmil"
     name: Annotated[str | None, _help("The model's name.  [default: --model]", "NAME")] = None
-    recipe: Annotated[Literal["default", "paper"], _help("paper is the published network and schedule.")] = "default"
-    set: Annotated[dict[str, Any], _help("Set a hyperparameter. May be repeated.", "KEY=VALUE")] = {}
+    recipe: Annotated[RecipeKind, _help("paper is the published network and schedule.")] = "default"
+    set: Annotated[dict[str, Any], _help("Set a hyperparameter. May be repeated.", "KEY=VALUE")] = field(
+        default_factory=dict
+    )
     folds: Annotated[int, Meta(ge=2, le=100), _help("Cross-validation folds.")] = 5
     repeats: Annotated[int, Meta(ge=1, le=100), _help("Repeats of the cross-validation.")] = 1
     seed: Annotated[Seed, _help("Seed of the folds and of training.")] = 0
     group_by: Annotated[Literal["auto", "patient", "site"], _help("What folds keep whole.")] = "auto"
     pool_patients: Annotated[bool, _help("Pool each patient's slides into one bag.")] = False
-    features: Annotated[str | None, _help("The feature set to use, if there are several.", "NAME")] = None
-    skip_missing: Annotated[bool, _help("Train although some labelled slides still await extraction.")] = False
     memory_gb: Annotated[
         Annotated[float, Meta(gt=0, le=1e6)] | None, _help("Memory for bags.  [default: half of the job's]")
     ] = None
@@ -113,7 +142,21 @@ class TrainSettings(Settings, frozen=True):
     threads: Threads = None
 
 
-class ScoreSettings(Settings, frozen=True):
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(TrainingOptions):
+    """The options of `train`."""
+
+    features: Annotated[str | None, _help("The feature set to use, if there are several.", "NAME")] = None
+    skip_missing: Annotated[bool, _help("Train although some labelled slides still await extraction.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(TrainingOptions, EncodingOptions, TilingOptions):
+    """The options of three commands, less those that pick among earlier results or split the work."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreSettings(Settings):
     """What `predict` and `heatmap` share."""
 
     model: ModelName = None
@@ -129,17 +172,28 @@ class ScoreSettings(Settings, frozen=True):
     threads: Threads = None
 
 
-class PredictSettings(ScoreSettings, frozen=True):
-    labels: Annotated[str | None, _help("Evaluate the predictions against this sheet.", "FILE")] = None
+@dataclass(frozen=True, kw_only=True)
+class PredictSettings(ScoreSettings):
+    """The options of `predict`."""
+
+    labels: Annotated[PathLike | None, _help("Evaluate the predictions against this sheet.", "FILE")] = None
 
 
-class HeatmapSettings(ScoreSettings, frozen=True):
+@dataclass(frozen=True, kw_only=True)
+class HeatmapSettings(ScoreSettings):
+    """The options of `heatmap`."""
+
     overlap: Annotated[Overlap | None, _help("A finer map: overlap in pixels or, below 1, as a share.")] = None
-    annotations: Annotated[str | None, _help("Folder of tumour annotations to score the maps against.", "DIR")] = None
+    annotations: Annotated[PathLike | None, _help("Folder of tumour annotations to score the maps against.", "DIR")] = (
+        None
+    )
     picture_px: Annotated[int, Meta(ge=400, le=12_000), _help("Long side of the map in the picture.")] = 1200
 
 
-class ImportSettings(Settings, frozen=True):
+@dataclass(frozen=True, kw_only=True)
+class ImportSettings(Settings):
+    """The options of `import`."""
+
     encoder: Annotated[str | None, _help("The encoder's name, where the files do not give it.", "NAME")] = None
     name: Annotated[str | None, _help("Keep these slides apart, as a feature set of this name.", "NAME")] = None
     join: Annotated[
@@ -147,15 +201,21 @@ class ImportSettings(Settings, frozen=True):
     ] = None
 
 
-class ViewSettings(Settings, frozen=True):
+@dataclass(frozen=True, kw_only=True)
+class ViewSettings(Settings):
+    """The options of `view`."""
+
     model: ModelName = None
     host: Annotated[str, _help("Address to listen on.", "ADDRESS")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65_535), _help("Port to listen on; 0 picks a free one.")] = 8765
     slides: MovedSlides = None
 
 
-class DemoSettings(Settings, frozen=True):
-    folder: Annotated[str, _help("Where to draw the synthetic slides.", "DIR")] = "wsipipe-demo"
+@dataclass(frozen=True, kw_only=True)
+class DemoSettings(Settings):
+    """The options of `demo`."""
+
+    folder: Annotated[PathLike, _help("Where to draw the synthetic slides.", "DIR")] = "wsipipe-demo"
     encoder: Annotated[str, _help("A name from `wsipipe encoders`, or any timm name.", "NAME")] = "resnet50"
     weights: Weights = None
     gpu: Gpu = False
@@ -171,14 +231,23 @@ SECTIONS: dict[str, type[Settings]] = {
     "view": ViewSettings,
     "demo": DemoSettings,
 }
-# `run` takes the options of these commands, less those that pick among earlier results or split the work.
-RUN_SECTIONS = (TileSettings, ExtractSettings, TrainSettings)
-NOT_FOR_RUN = ("shard", "slides", "tiling", "features", "skip_missing")
 # These are compared with text, and never opened as paths.
 _TEXT_OPTIONS = ("target", "time", "event", "censored", "positive", "name", "encoder", "features")
 
 
+def option_names(kind: type[Settings]) -> list[str]:
+    """As keywords, with underscores."""
+    return [option.name for option in fields(kind)]
+
+
+def describe_options(kind: type[Settings]) -> str:
+    """A line of help for each option."""
+    # The help is the last item of each annotation.
+    return "\n".join(f"{option.name}: {get_args(option.type)[-1].description}" for option in fields(kind))
+
+
 def require_known(keys: Mapping[str, object], known: list[str], where: str = "") -> None:
+    """Refuse a key that is not `known`, and suggest the nearest ones. `where` ends the message's first part."""
     for key in keys:
         if key not in known:
             raise UsageError(
@@ -187,7 +256,7 @@ def require_known(keys: Mapping[str, object], known: list[str], where: str = "")
 
 
 def _convert(values: Mapping[str, object], kind: type[S], where: str = "") -> S:
-    require_known(values, list(kind.__struct_fields__), where)
+    require_known(values, option_names(kind), where)
     plain = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in values.items()}
     plain |= {key: as_text(value) for key, value in plain.items() if key in _TEXT_OPTIONS and isinstance(value, str)}
     try:
@@ -216,6 +285,7 @@ class Config:
             _convert(self._given[SECTIONS[name]], SECTIONS[name], f" in [{name}] of {path}")
 
     def given(self, kind: type[Settings]) -> dict[str, object]:
+        """Only what the file states in this command's section."""
         return self._given.get(kind, {})
 
     def settings(self, kind: type[S], options: Mapping[str, object] | None = None) -> S:
@@ -230,6 +300,7 @@ class Config:
 
 
 def overlap_px(overlap: float, size_px: int) -> int:
+    """--overlap in pixels. Below 1 it is a share of the patch's side."""
     pixels = round(overlap * size_px if overlap < 1 else overlap)
     if pixels >= size_px:
         raise UsageError(f"--overlap {overlap:g} must be less than the patch side of {size_px} px.")

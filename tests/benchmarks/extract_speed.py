@@ -28,8 +28,8 @@ from wsipipe.encoders.catalog import encoder_recipe
 from wsipipe.encoders.engine import Engine
 from wsipipe.resources import cpu_allowance
 from wsipipe.slides.discovery import find_slides
-from wsipipe.slides.windows import read_blocks
-from wsipipe.stages.devices import find_devices
+from wsipipe.slides.reading.windows import read_blocks
+from wsipipe.steps.devices import find_devices
 
 CORES = cpu_allowance()
 

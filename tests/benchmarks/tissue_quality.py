@@ -13,7 +13,7 @@ import cv2
 import numpy as np
 import openslide
 
-from wsipipe.slides.tissue import find_tissue
+from wsipipe.slides.tissue.detection import find_tissue
 
 FINEST_MPP = 8
 MAX_PIXELS = 3.5e6

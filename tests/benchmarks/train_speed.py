@@ -23,14 +23,14 @@ from tests.benchmarks.train_cohorts import import_lesions, import_lung, lung_bag
 from tests.benchmarks.train_plain import PlainABMIL, PlainMHIM, PlainTraining, cross_validate, standardised
 from wsipipe.mil.bags import ArrayReader, BagStore
 from wsipipe.mil.config import resolve
-from wsipipe.mil.fold import Fold
-from wsipipe.mil.loop import Trainer
-from wsipipe.mil.mhim import StudentTrainer
-from wsipipe.mil.network import build_network
-from wsipipe.mil.tasks import Classification
+from wsipipe.mil.networks.network import build_network
+from wsipipe.mil.objectives import Classification
+from wsipipe.mil.training.context import Fold
+from wsipipe.mil.training.loop import Trainer
+from wsipipe.mil.training.mhim import StudentTrainer
 from wsipipe.workspace.models import read_card
 
-WIDTH, STEP_TILES = 1024, 8000
+WIDTH, STEP_PATCHES = 1024, 8000
 BUDGET_GB, LARGE_BAG_TILES = 0.8, 5000
 
 
@@ -76,7 +76,7 @@ def lung(folder, scratch):
 
 
 def steps():
-    bag, label = torch.randn(STEP_TILES, WIDTH), torch.tensor(1)
+    bag, label = torch.randn(STEP_PATCHES, WIDTH), torch.tensor(1)
     store = BagStore(ArrayReader([bag.half().numpy()]), 2**32)
     for model, plain in (("abmil", PlainTraining(PlainABMIL(WIDTH))), ("mhim", PlainMHIM(WIDTH))):
         plain_ms = 1000 * seconds(partial(plain.step, bag, label), repeats=10)

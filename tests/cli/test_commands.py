@@ -66,7 +66,7 @@ def test_settings_come_from_defaults_then_the_file_then_flags(here, monkeypatch)
 
 def test_help_tile_status_and_idle_reruns_do_not_import_torch(study, encoder):
     write_slide(study.slides / "s00.svs", section(seed=99))
-    script = f"{CALL}call(sys.argv[1:])\nassert 'torch' not in sys.modules"
+    script = f"{CALL}call(sys.argv[1:])\nassert not {{'torch', 'pandas'}} & sys.modules.keys()"
     for arguments in (
         ["--help"],
         ["--version"],

@@ -19,7 +19,8 @@ from tests.made_slides import JPEG_2000, section, write_slide
 from tests.outputs import arrays, table
 from wsipipe.cli.main import main
 from wsipipe.encoders import engine
-from wsipipe.stages import encoding, training
+from wsipipe.steps.crossval import folds
+from wsipipe.steps.features import stream
 
 
 def call(line):
@@ -130,9 +131,9 @@ EFFECTS = {
 ELSEWHERE = {
     "--gpu": "cli/test_commands.py",
     "--workspace": "cli/test_commands.py",
-    "--config": "stages/test_train.py",
-    "--skip-missing": "stages/test_train.py",
-    "--picture-px": "stages/test_failures.py",
+    "--config": "commands/test_train.py",
+    "--skip-missing": "commands/test_train.py",
+    "--picture-px": "commands/test_failures.py",
     **dict.fromkeys(("--threads", "--batch-size", "--compile", "--memory-gb", "--keep-ink", "--verbose"), ""),
 }
 
@@ -155,7 +156,7 @@ def test_no_option_is_left_untested():
 
 
 def test_options_for_the_machine_reach_the_work_through_run(inputs, monkeypatch):
-    seen, tune, store = {}, engine.Engine.tune, training.BagStore
+    seen, tune, store = {}, engine.Engine.tune, folds.BagStore
 
     def noting_tune(self, sample, count, compile_model):
         seen.update(compile=compile_model)
@@ -166,7 +167,7 @@ def test_options_for_the_machine_reach_the_work_through_run(inputs, monkeypatch)
         return store(reader, budget_bytes, *others)
 
     monkeypatch.setattr(engine.Engine, "tune", noting_tune)
-    monkeypatch.setattr(training, "BagStore", noting_store)
+    monkeypatch.setattr(folds, "BagStore", noting_store)
     flags = "--threads 3 --batch-size 5 --compile --memory-gb 0.25 --keep-ink --roi roi --folds 2 --model mean"
     assert call(f"run slides --workspace w {EXTRACT.removeprefix('extract')} {flags}").exit_code == 0
     assert seen == {"compile": True, "budget": 250_000_000, "threads": 3}
@@ -241,7 +242,7 @@ def test_a_stopped_extraction_is_shown_and_its_hint_resumes_it(inputs, monkeypat
 
     call("tile slides --workspace w")
     with monkeypatch.context() as patched:
-        patched.setattr(encoding.Encoding, "run", stop)
+        patched.setattr(stream.Encoding, "run", stop)
         assert call(f"{EXTRACT} --precision float32 --workspace w").exit_code == 130
     call("extract --encoder mistyped --workspace w")
     status = call("status --workspace w").output

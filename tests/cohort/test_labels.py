@@ -4,14 +4,14 @@ import sys
 
 import pytest
 
-from tests.cohort.made import BINARY, REGRESSION, SURVIVAL
+from tests.made_cohorts import BINARY, REGRESSION, SURVIVAL
 from tests.shared_data import DATA, needs_shared
 from wsipipe.cohort.labels import load_cohort
 from wsipipe.cohort.splits import plan_folds
-from wsipipe.cohort.summary import cohort_lines
 from wsipipe.errors import WsipipeError
 from wsipipe.names import KNOWN_SUFFIXES
 from wsipipe.results import Target
+from wsipipe.views.summary import cohort_lines
 
 
 @pytest.fixture
@@ -150,8 +150,8 @@ def test_errors(load, sheet, target, message):
 
 
 def test_reading_sheets_and_applying_a_model_import_nothing_slow():
-    names = ("labels", "slide_mpp", "calibration", "tables", "novelty")
-    modules = ", ".join(f"wsipipe.cohort.{name}" for name in names)
+    names = ("cohort.labels", "cohort.slide_mpp", "stats.calibration", "views.tables", "stats.novelty")
+    modules = ", ".join(f"wsipipe.{name}" for name in names)
     code = f"import sys, {modules}; print(*{{'torch', 'scipy', 'sklearn'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
 

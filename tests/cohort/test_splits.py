@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.cohort.made import REGRESSION, SURVIVAL, make_cohort
+from tests.made_cohorts import REGRESSION, SURVIVAL, make_cohort
 from wsipipe.cohort.splits import plan_folds
 from wsipipe.errors import WsipipeError
 from wsipipe.results import Target

@@ -12,7 +12,7 @@ from torchvision import transforms
 from tests.conftest import random_weights
 from tests.made_slides import textured
 from wsipipe import UsageError, WsipipeError
-from wsipipe.encoders.backbone import PooledModel, Preprocess, create_model, load_backbone
+from wsipipe.encoders.backbone import PooledNetwork, Preprocess, create_model, load_backbone
 from wsipipe.encoders.catalog import ENCODERS, encoder_recipe
 from wsipipe.encoders.weights import fetch_weights
 
@@ -31,7 +31,7 @@ def test_each_row_has_its_shape_size_and_pooling(name):
     row, (width, prefix) = ENCODERS[name], PUBLISHED[name]
     with torch.device("meta"):
         model = create_model(row.recipe, None)
-        pooled, images = PooledModel(model, row.recipe.pooling), torch.empty(2, 3, 224, 224)
+        pooled, images = PooledNetwork(model, row.recipe.pooling), torch.empty(2, 3, 224, 224)
         assert pooled(images).shape == (2, width) == (2, row.width)
     assert sum(weight.numel() for weight in model.parameters()) / 1e6 == pytest.approx(row.parameters_m, abs=0.6)
     if name != "resnet50":
@@ -80,7 +80,7 @@ def test_midnights_layout_maps_onto_timm(source, tmp_path):
     images = torch.randn(2, 3, 224, 224)
     tokens = transformers.Dinov2Model.from_pretrained(folder)(images).last_hidden_state
     expected = torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1)
-    torch.testing.assert_close(PooledModel(model, recipe.pooling)(images), expected, atol=2e-3, rtol=0)
+    torch.testing.assert_close(PooledNetwork(model, recipe.pooling)(images), expected, atol=2e-3, rtol=0)
 
 
 def test_a_gated_encoder_says_how_to_get_access(monkeypatch):

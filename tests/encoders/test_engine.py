@@ -37,7 +37,7 @@ def stub(forward):
 
 
 def plain_features(backbone, patches):
-    return backbone.model(backbone.preprocess(torch.from_numpy(patches))).numpy()
+    return backbone.network(backbone.preprocess(torch.from_numpy(patches))).numpy()
 
 
 def run(engines, pieces, threads=2, compile_model=None):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.mil.made import background, fit_first, fold_of, lesion_cohort, outputs, settings, store_of
+from tests.made_bags import background, fit_first, fold_of, lesion_cohort, outputs, settings, store_of
 from wsipipe.errors import UsageError
 from wsipipe.mil.bags import ArrayReader, BagStore
 from wsipipe.mil.config import resolve

@@ -9,14 +9,14 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 from wsipipe.errors import WsipipeError
-from wsipipe.mil.checkpoint import Checkpoint
-from wsipipe.mil.conditioning import Conditioner
 from wsipipe.mil.config import resolve
 from wsipipe.mil.layers import Dropout, Standardiser
-from wsipipe.mil.optimiser import Adam
-from wsipipe.mil.sampling import draw
-from wsipipe.mil.scorer import smooth_max
-from wsipipe.mil.tasks import Classification, Regression, Survival
+from wsipipe.mil.networks.conditioning import Conditioner
+from wsipipe.mil.networks.scorer import smooth_max
+from wsipipe.mil.objectives import Classification, Regression, Survival
+from wsipipe.mil.training.checkpoint import Checkpoint
+from wsipipe.mil.training.optimiser import Adam
+from wsipipe.mil.training.sampling import draw
 from wsipipe.results import EpochRecord
 
 HP = resolve("abmil")
@@ -28,15 +28,19 @@ def seeded():
 
 
 def test_classes_weigh_the_same():
-    task = Classification(np.array([0, 0, 0, 1]), 2, HP)
-    losses = task.loss(torch.zeros(2, 2), torch.tensor([0, 1]))
+    objective = Classification(np.array([0, 0, 0, 1]), 2, HP)
+    losses = objective.loss(torch.zeros(2, 2), torch.tensor([0, 1]))
     assert losses.tolist() == pytest.approx([2 / 3 * math.log(2), 2 * math.log(2)])
 
 
 def test_labels_are_smoothed_only_in_training():
-    task, logits, label = Classification(np.array([0, 1]), 2, HP), torch.tensor([[0, math.log(3)]]), torch.tensor([1])
-    assert task.loss(logits, label).item() == pytest.approx(-math.log(0.75))
-    assert task.training_loss(logits, label).item() == pytest.approx(-0.9 * math.log(0.75) - 0.1 * math.log(0.25))
+    objective, logits, label = (
+        Classification(np.array([0, 1]), 2, HP),
+        torch.tensor([[0, math.log(3)]]),
+        torch.tensor([1]),
+    )
+    assert objective.loss(logits, label).item() == pytest.approx(-math.log(0.75))
+    assert objective.training_loss(logits, label).item() == pytest.approx(-0.9 * math.log(0.75) - 0.1 * math.log(0.25))
 
 
 def test_the_validation_score_is_the_auc():
@@ -46,24 +50,24 @@ def test_the_validation_score_is_the_auc():
 
 
 def test_regression_works_in_standard_deviations():
-    task = Regression(np.array([40.0, 60]), 0, HP)
-    assert task.loss(torch.zeros(2, 1), torch.tensor([60.0, 100])).tolist() == [0.5, 2 * (5 - 1)]
+    objective = Regression(np.array([40.0, 60]), 0, HP)
+    assert objective.loss(torch.zeros(2, 1), torch.tensor([60.0, 100])).tolist() == [0.5, 2 * (5 - 1)]
 
 
 def test_survival_loss():
     # Bins meet at the median event time, 2. Of the four patients one dies in the first; of three, one in the second.
     targets = np.array([[1, 1], [3, 1], [4, 0], [5, 0]], float)
-    task = Survival(targets, 0, resolve("abmil", overrides={"time_bins": 2}))
+    objective = Survival(targets, 0, resolve("abmil", overrides={"time_bins": 2}))
     first, second = (odds / (1 + odds) for odds in (2 * 1.5 / 3.5, 2 * 1.5 / 2.5))  # the risk doubles the odds
     likelihoods = [first, (1 - first) * second, (1 - first) * (1 - second)]
-    losses = task.loss(torch.full((3, 1), math.log(2)), task.encode(targets[:3]))
+    losses = objective.loss(torch.full((3, 1), math.log(2)), objective.encode(targets[:3]))
     assert losses.tolist() == pytest.approx([-math.log(likelihood) for likelihood in likelihoods])
 
 
 def test_concordance_skips_pairs_that_censoring_hides():
     targets = np.array([[1, 1], [2, 0], [3, 1], [4, 0]], float)
-    task = Survival(targets, 0, HP)
-    assert task.score(torch.tensor([[2.0], [9], [1], [0]]), task.encode(targets)) == 3 / 4
+    objective = Survival(targets, 0, HP)
+    assert objective.score(torch.tensor([[2.0], [9], [1], [0]]), objective.encode(targets)) == 3 / 4
 
 
 def test_standardising_ignores_a_constant_feature():

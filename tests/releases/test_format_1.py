@@ -12,11 +12,11 @@ import wsipipe
 from tests.made_slides import damage_tiles
 from tests.outputs import table
 from tests.releases.store import MODELS, TILING, write_weights
-from tests.slides.test_tiff_writers import libvips_jpeg_2000
+from tests.slides.formats.test_tiff_writers import libvips_jpeg_2000
 from wsipipe.slides.fingerprint import fingerprint
-from wsipipe.slides.tiff_pixels import TiffPixels
-from wsipipe.stages import freshness
-from wsipipe.stages.browsing import Browser
+from wsipipe.slides.formats.tiff_pixels import TiffPixels
+from wsipipe.viewer.browser import Browser
+from wsipipe.workspace import freshness
 
 
 def results(*patterns):

@@ -1,1 +1,1 @@
-"""The command line: parse, call a stage, print."""
+"""The command line: parse, call a command, print."""

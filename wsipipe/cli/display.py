@@ -60,6 +60,7 @@ class _Display(logging.Handler):
 
 @contextmanager
 def showing_logs(verbose: bool) -> Iterator[None]:
+    """Show wsipipe's log on standard error for the length of the block."""
     logger, display = logging.getLogger("wsipipe"), _Display()
     logger.setLevel(logging.DEBUG if verbose else logging.INFO)
     logger.addHandler(display)

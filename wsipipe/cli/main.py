@@ -69,7 +69,7 @@ class _InOrderOfUse(click.Group):
 
 
 @click.group(cls=_InOrderOfUse, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
-@click.version_option(package_name="wsipipe", message="wsipipe %(version)s")
+@click.version_option(wsipipe.__version__, message="wsipipe %(version)s")
 def main() -> None:
     """From whole-slide images and a label sheet to a classifier and attention heatmaps. For research only.
 
@@ -115,7 +115,7 @@ _add(
     "run",
     "Tile, extract, train and draw heatmaps in one go.",
     _SLIDES,
-    *options_of(*settings.RUN_SECTIONS, leave_out=settings.NOT_FOR_RUN),
+    *options_of(settings.RunSettings),
 )
 _add("demo", "Draw a small synthetic cohort and run everything on it.", *options_of(settings.DemoSettings))
 _add(

@@ -49,11 +49,8 @@ def _option(field: Any) -> click.Option:
     )
 
 
-def options_of(*kinds: type[Settings], leave_out: tuple[str, ...] = ()) -> list[click.Parameter]:
-    """Where several settings have one name, the first describes it."""
-    fields: dict[str, Any] = {}
-    for info in inspect.multi_type_info(kinds):
-        assert isinstance(info, inspect.StructType)
-        for field in info.fields:
-            fields.setdefault(field.name, field)
-    return [_option(field) for name, field in fields.items() if name not in leave_out]
+def options_of(kind: type[Settings]) -> list[click.Parameter]:
+    """A flag for each of the settings."""
+    info = inspect.type_info(kind)
+    assert isinstance(info, inspect.DataclassType)
+    return [_option(field) for field in info.fields]

@@ -32,6 +32,7 @@ def _exit_after_signal(signals: int) -> None:
 
 @contextmanager
 def stoppable() -> Iterator[None]:
+    """Within the block, SIGTERM raises Terminated, and either signal ends the process even if it is stuck."""
     # Python writes each signal's number to this pipe at once, even while the main thread cannot run its handler.
     reader, writer = os.pipe()
     os.set_blocking(writer, False)

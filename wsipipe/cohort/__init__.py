@@ -1,1 +1,1 @@
-"""Labels, splits and statistics."""
+"""Label sheets, the ids in them, and the splits that follow from them."""

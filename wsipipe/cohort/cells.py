@@ -24,6 +24,7 @@ _WITH_COMMA = re.compile(_NUMBER.format(group="[.' ]", point=","))
 
 
 def is_missing(cell: str) -> bool:
+    """Whether a cell is blank, or holds one of the marks that people and exports write for a blank."""
     return cell.casefold() in _MISSING
 
 
@@ -46,6 +47,7 @@ def _plain(cell: str) -> str:
 
 
 def is_number(cell: str) -> bool:
+    """Whether a cell is a number, with either a decimal point or a decimal comma."""
     return bool(_WITH_POINT.fullmatch(cell) or _WITH_COMMA.fullmatch(cell))
 
 

@@ -12,14 +12,17 @@ _WORD_END = re.compile(r"(?<=[^\W_])(?=[\W_]|$)")
 
 
 def tcga_patient(name: str) -> str | None:
+    """The patient's barcode, such as TCGA-05-4244, if the name starts with one."""
     return match[0].upper() if (match := _BARCODE.match(name)) else None
 
 
 def tcga_site(name: str) -> str | None:
+    """The two characters of the tissue source site, if the name starts with a barcode."""
     return match[1].upper() if (match := _BARCODE.match(name)) else None
 
 
 def id_key(name: str) -> str:
+    """Equal for ids that differ only in case or in Unicode form."""
     return unicodedata.normalize("NFKC", name).casefold()
 
 
@@ -39,6 +42,8 @@ def _index(slide_ids: Iterable[str], key: Callable[[str], str]) -> dict[str, lis
 
 
 class SlideFinder:
+    """Looks up a sheet's cells among the known slide ids."""
+
     def __init__(self, slide_ids: Collection[str]) -> None:
         self._exact = set(slide_ids)
         self._by_key = _index(slide_ids, id_key)
@@ -46,6 +51,7 @@ class SlideFinder:
         self._by_skeleton = _index(slide_ids, _skeleton)
 
     def find(self, cell: str) -> str | None:
+        """The one slide that a cell means by its id, path or barcode. None if it fits none, or several."""
         if cell in self._exact:
             return cell
         if (name := slide_id_in_cell(cell)) in self._exact:

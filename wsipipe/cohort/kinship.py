@@ -4,22 +4,24 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from wsipipe.cohort.ids import id_key, patients_in_name, tcga_patient
-from wsipipe.results import Bag, Cohort
+from wsipipe.results import Cohort, LabelledBag
 
 
 class Kin(NamedTuple):
     """The training bags of a slide's patient. With `is_guess`, only the slide's name points to them."""
 
-    bags: list[Bag]
+    bags: list[LabelledBag]
     is_guess: bool = False
 
 
 class Kinship:
+    """A training cohort's bags, indexed by scan, slide id and patient."""
+
     def __init__(self, cohort: Cohort) -> None:
         self._spare_rows = cohort.spare_rows
-        self._by_slide: dict[tuple[str, str], Bag] = {}
-        self._by_content: dict[str, Bag] = {}
-        self._by_patient: dict[str, Bag] = {}
+        self._by_slide: dict[tuple[str, str], LabelledBag] = {}
+        self._by_content: dict[str, LabelledBag] = {}
+        self._by_patient: dict[str, LabelledBag] = {}
         for bag in cohort.bags:
             patients = [*map(tcga_patient, bag.slide_ids), None if bag.case_is_assumed else bag.case_id]
             self._by_patient.update({id_key(patient): bag for patient in patients if patient})
@@ -28,7 +30,7 @@ class Kinship:
         self._by_slide_id = {id_key(slide_id): bag for (slide_id, _), bag in self._by_slide.items()}
         self._by_any_id = self._by_patient | self._by_slide_id
 
-    def own_bag(self, slide_id: str, fingerprint: str) -> Bag | None:
+    def own_bag(self, slide_id: str, fingerprint: str) -> LabelledBag | None:
         """The bag that holds this very scan."""
         return self._by_slide.get((slide_id, fingerprint)) or self._by_content.get(fingerprint)
 
@@ -56,5 +58,5 @@ class Kinship:
             return patients_in_name(slide_id, self._by_patient)
         return [self._spare_rows.get(id_key(slide_id))]
 
-    def _bags_of(self, patients: Iterable[str | None]) -> list[Bag]:
+    def _bags_of(self, patients: Iterable[str | None]) -> list[LabelledBag]:
         return [bag for patient in patients if patient and (bag := self._by_patient.get(id_key(patient)))]

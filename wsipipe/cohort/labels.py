@@ -14,21 +14,26 @@ from wsipipe.cohort.sheets import Sheet, read_sheet
 from wsipipe.cohort.targets import blank_rows, read_target, target_columns
 from wsipipe.errors import WsipipeError
 from wsipipe.names import name_as_text, slide_id_in_cell
-from wsipipe.results import Bag, Cohort, Exclusion, Target, counted
+from wsipipe.results import Cohort, Exclusion, LabelledBag, Target, counted
 
 BLANK_LABEL = "blank label"
 NO_FEATURES = "labelled slide without features"
 TRAINED_ON = "the model was trained on this slide or patient"
 
 
+def read_label_sheet(path: Path, target: Target) -> Sheet:
+    """The table that has ids and the target's columns."""
+    return read_sheet(path, target_columns(target))
+
+
 def load_cohort(
-    path: Path,
+    sheet: Sheet | Path,
     target: Target,
     fingerprints: Mapping[str, str],
     without_features: Mapping[str, str] | None = None,
     *,
     pool_patients: bool = False,
-    trained_on: Sequence[Bag] = (),
+    trained_on: Sequence[LabelledBag] = (),
 ) -> Cohort:
     """Label the slides in `fingerprints` (id -> content). `without_features` gives a reason for each other known id.
 
@@ -36,7 +41,8 @@ def load_cohort(
     The cohort has no bags if the model was trained on them all.
     """
     without_features = {name: why for name, why in (without_features or {}).items() if name not in fingerprints}
-    sheet = read_sheet(path, target_columns(target))
+    sheet = sheet if isinstance(sheet, Sheet) else read_label_sheet(sheet, target)
+    path = sheet.path
     rows_by_slide, exclusions = match_rows(sheet, {*fingerprints, *without_features})
     blank = blank_rows(sheet, target, rows_by_slide.values())
     labelled: dict[str, list[int]] = {}
@@ -62,13 +68,11 @@ def load_cohort(
     return Cohort(name_as_text(path.name), target, tuple(pooled), tuple(exclusions), tuple(notes), pool_patients, spare)
 
 
-def read_case_ids(path: Path, target: Target, slide_ids: Collection[str]) -> dict[str, str]:
+def read_case_ids(sheet: Sheet, slide_ids: Collection[str]) -> dict[str, str]:
     """The patient of each slide for which the sheet gives one, with a label or without."""
-    sheet = read_sheet(path, target_columns(target))
     cases = _one_spelling(sheet.column("case_id"))
-    return {
-        name: case for name, rows in match_rows(sheet, slide_ids)[0].items() for row in rows if (case := cases[row])
-    }
+    rows_by_slide, _ = match_rows(sheet, slide_ids)
+    return {name: case for name, rows in rows_by_slide.items() for row in rows if (case := cases[row])}
 
 
 def _spare_rows(sheet: Sheet, used: set[int], cases: set[str]) -> dict[str, str] | None:
@@ -92,16 +96,16 @@ def _nothing_left(path: Path, exclusions: list[Exclusion]) -> WsipipeError:
 
 def _slide_bags(
     sheet: Sheet, target: Target, rows_by_slide: dict[str, list[int]], fingerprints: Mapping[str, str]
-) -> tuple[Target, list[Bag]]:
+) -> tuple[Target, list[LabelledBag]]:
     used = sorted({row for rows in rows_by_slide.values() for row in rows})
     target, outcomes = read_target(sheet, target, used)
     outcome_by_row = dict(zip(used, outcomes, strict=True))
     cases, sites, splits = (_one_spelling(sheet.column(name)) for name in ("case_id", "site", "split"))
 
-    def bag_from(slide_id: str, row: int) -> Bag:
+    def bag_from(slide_id: str, row: int) -> LabelledBag:
         case_id = cases[row] or tcga_patient(slide_id)
         value, event = outcome_by_row[row]
-        return Bag(
+        return LabelledBag(
             name=slide_id,
             slide_ids=(slide_id,),
             fingerprints=(fingerprints[slide_id],),
@@ -131,14 +135,14 @@ def _one_spelling(cells: list[str]) -> list[str | None]:
     return [None if is_missing(cell) else spellings[text_key(cell)] for cell in cells]
 
 
-def _identities(bag: Bag) -> list[tuple[str, str]]:
+def _identities(bag: LabelledBag) -> list[tuple[str, str]]:
     keys = [("content", fingerprint) for fingerprint in bag.fingerprints if fingerprint]
     keys += [("patient", id_key(patient)) for patient in map(tcga_patient, bag.slide_ids) if patient]
     # A slide's id stands in for an unknown patient, and says nothing about a namesake in another cohort.
     return keys if bag.case_is_assumed else [*keys, ("patient", id_key(bag.case_id))]
 
 
-def _notes(sheet: Sheet, bags: list[Bag]) -> list[str]:
+def _notes(sheet: Sheet, bags: list[LabelledBag]) -> list[str]:
     notes = []
     if not sheet.encoding.lower().startswith(("utf", "ascii")):
         notes.append(
@@ -161,7 +165,7 @@ def _notes(sheet: Sheet, bags: list[Bag]) -> list[str]:
     return notes
 
 
-def _pool(path: Path, bags: list[Bag]) -> list[Bag]:
+def _pool(path: Path, bags: list[LabelledBag]) -> list[LabelledBag]:
     by_case = defaultdict(list)
     for bag in bags:
         by_case[bag.case_id].append(bag)

@@ -12,7 +12,7 @@ from pathlib import Path
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
 from wsipipe.errors import WsipipeError
-from wsipipe.reading import decode_text
+from wsipipe.user_files import decode_text
 
 MAX_FILE_MB = 64
 MAX_ROWS = 200_000
@@ -42,6 +42,8 @@ _INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff\x00\x1a]")
 
 @dataclass(frozen=True)
 class Sheet:
+    """A table of cleaned text. Columns are found under any of their usual headings."""
+
     path: Path
     header: list[str]
     rows: list[list[str]]
@@ -49,6 +51,7 @@ class Sheet:
     encoding: str = "utf-8"
 
     def has(self, name: str) -> bool:
+        """Whether there is such a column."""
         return bool(_positions(self.header, name))
 
     def column(self, name: str) -> list[str]:
@@ -59,6 +62,7 @@ class Sheet:
         return columns[0] if columns else [""] * len(self.rows)
 
     def error(self, index: int, message: str) -> WsipipeError:
+        """An error that names the file and the spreadsheet's number of `rows[index]`."""
         return WsipipeError(f"{self.path}, row {self.row_numbers[index]}: {message}")
 
 

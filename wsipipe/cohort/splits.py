@@ -7,9 +7,9 @@ from typing import Literal
 import numpy as np
 
 from wsipipe.cohort.groups import link
-from wsipipe.cohort.partition import partition
 from wsipipe.errors import UsageError, WsipipeError
 from wsipipe.results import Cohort, Fold, Plan, counted
+from wsipipe.stats.partition import partition
 
 VALIDATION_SHARE = 0.15
 _ATTEMPTS = 20
@@ -48,7 +48,8 @@ def plan_folds(
     if any(bag.split for bag in cohort.bags):
         if group_by == "site":
             _require_whole_sites(cohort)
-        return _given_split(cohort, strata, [_sites(cohort)] * (group_by == "site") + [patients], rngs)
+            return _given_split(cohort, strata, [_sites(cohort), patients], rngs)
+        return _given_split(cohort, strata, [patients], rngs)
     if folds < 2:
         raise UsageError(f"--folds is {folds}. Cross-validation needs 2 or more; for one split, add a split column.")
     if problem := _shortage(strata, patients, folds, "patient"):

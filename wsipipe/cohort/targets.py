@@ -21,6 +21,7 @@ _FEW_BLANK_TIMES = 2
 
 
 def target_columns(target: Target) -> list[str]:
+    """The columns that a sheet must have. For survival: the time columns, and last the status."""
     status = [name for name in (target.event, target.censored) if name]
     if target.task == "survival" and len(status) != 1:
         raise UsageError("Survival needs --time and one of --event (1 = it happened) or --censored (1 = it did not).")

@@ -16,28 +16,29 @@ from wsipipe.errors import UsageError, WsipipeError
 from wsipipe.recipes import EncoderRecipe
 
 
-def _class_and_mean(model: Any, images: Tensor) -> Tensor:
-    tokens = model.forward_features(images).float()
-    return torch.cat([tokens[:, 0], tokens[:, model.num_prefix_tokens :].mean(1)], dim=1)
+def _class_and_mean(network: Any, images: Tensor) -> Tensor:
+    tokens = network.forward_features(images).float()
+    return torch.cat([tokens[:, 0], tokens[:, network.num_prefix_tokens :].mean(1)], dim=1)
 
 
 _POOLINGS: dict[str, Callable[[Any, Tensor], Tensor]] = {
-    "model": lambda model, images: model(images),
-    "spatial_mean": lambda model, images: model(images)[-1].mean((2, 3), dtype=torch.float32),
-    "class": lambda model, images: model.forward_features(images)[:, 0],
+    "model": lambda network, images: network(images),
+    "spatial_mean": lambda network, images: network(images)[-1].mean((2, 3), dtype=torch.float32),
+    "class": lambda network, images: network.forward_features(images)[:, 0],
     "class_and_mean": _class_and_mean,
 }
 
 
-class PooledModel(nn.Module):
+class PooledNetwork(nn.Module):
     """Normalised images [B, 3, S, S] -> features [B, D]."""
 
-    def __init__(self, model: nn.Module, pooling: str) -> None:
+    def __init__(self, network: nn.Module, pooling: str) -> None:
         super().__init__()
-        self.model, self.pooling = model, pooling
+        self.network, self.pooling = network, pooling
 
     def forward(self, images: Tensor) -> Tensor:
-        return _POOLINGS[self.pooling](self.model, images)
+        """Features [B, D] of normalised images [B, 3, S, S]."""
+        return _POOLINGS[self.pooling](self.network, images)
 
 
 class Preprocess(nn.Module):
@@ -56,8 +57,9 @@ class Preprocess(nn.Module):
         self.register_buffer("offset", (-mean / std).repeat(self.input_px))
 
     def forward(self, patches: Tensor) -> Tensor:
+        """Resize, crop and normalise uint8 patches [B, H, W, 3]."""
         images = patches.permute(0, 3, 1, 2)
-        if images.shape[-1] != self.resize_px:
+        if images.shape[-2:] != (self.resize_px, self.resize_px):
             images = images.float() if images.is_cuda else images  # only the CPU resizes bytes
             images = functional.interpolate(images, self.resize_px, mode=self.interpolation, antialias=True)
             images = images.clamp_(0, 255) if self.interpolation == "bicubic" else images
@@ -68,13 +70,16 @@ class Preprocess(nn.Module):
 
 @dataclass(frozen=True)
 class Backbone:
+    """An encoder's two stages, in float32 on the CPU."""
+
     name: str
     preprocess: Preprocess
-    model: nn.Module
+    network: nn.Module
     weights_digest: str
 
 
 def require_known(recipe: EncoderRecipe) -> None:
+    """Raise UsageError unless timm can build the recipe's network."""
     source, name = timm.models.parse_model_name(recipe.timm_name)
     if source is None and not (name in timm.list_pretrained() if "." in name else timm.is_model(name)):
         raise UsageError(f"{recipe.name!r} is neither listed by `wsipipe encoders` nor the name of a timm model.")
@@ -103,16 +108,17 @@ def create_model(recipe: EncoderRecipe, state: State | None) -> Any:
 
 
 def load_backbone(recipe: EncoderRecipe, weights: Path | None) -> Backbone:
+    """Build the encoder from a file of weights, or else from its published ones."""
     require_known(recipe)
     weights = weights or fetch_weights(recipe)
     state = read_weights(weights)
     digest = weights_digest(state)
     try:
-        model = create_model(recipe, state)
+        network = create_model(recipe, state)
     except (RuntimeError, KeyError) as error:
         raise WsipipeError(
             f"{weights} does not fit the encoder {recipe.name}: {' '.join(str(error).split())[:300]}. "
             "Check --encoder and --weights."
         ) from error
-    preprocess = Preprocess(recipe, timm.data.resolve_data_config(model=model))
-    return Backbone(recipe.name, preprocess, PooledModel(model, recipe.pooling).eval(), digest)
+    preprocess = Preprocess(recipe, timm.data.resolve_data_config(model=network))
+    return Backbone(recipe.name, preprocess, PooledNetwork(network, recipe.pooling).eval(), digest)

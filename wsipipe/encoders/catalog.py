@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 from wsipipe.recipes import Colour, EncoderRecipe
 
 
-class Encoder(NamedTuple):
+class CatalogRow(NamedTuple):
+    """A named encoder: how to build it, and what `wsipipe encoders` says of it."""
+
     recipe: EncoderRecipe
     width: int
     parameters_m: int
@@ -42,35 +44,35 @@ def _recipe(
 
 # fmt: off
 _ROWS = [
-    Encoder(_recipe("resnet50", "resnet50.tv_in1k", "timm/resnet50.tv_in1k", _IMAGENET,
-                    {"features_only": True, "out_indices": [3]}, pooling="spatial_mean"),
-            1024, 9, 256, "BSD-3-Clause", False, "Default. CLAM's protocol; runs on a laptop"),
-    Encoder(_recipe("midnight", "vit_giant_patch14_dinov2", "kaiko-ai/midnight", _HALF, _SCALED,
-                    weights_layout="transformers", pooling="class_and_mean"),
-            3072, 1135, 224, "MIT", False, "First choice with a GPU"),
-    Encoder(_recipe("h-optimus-0", "vit_giant_patch14_reg4_dinov2", "bioptimus/H-optimus-0", _OPTIMUS, _SCALED),
-            1536, 1135, 224, "Apache-2.0", True, "Also a first choice with a GPU"),
-    Encoder(_recipe("h-optimus-1", "vit_giant_patch14_reg4_dinov2", "bioptimus/H-optimus-1", _OPTIMUS, _SCALED),
-            1536, 1135, 224, _NC_ND, True, ""),
-    Encoder(_recipe("h0-mini", "vit_base_patch14_reg4_dinov2", "bioptimus/H0-mini", _OPTIMUS,
-                    {**_SWIGLU, "mlp_ratio": 5.33334}),
-            768, 86, 224, _NC_ND, True, "For a small GPU"),
-    Encoder(_recipe("uni", "vit_large_patch16_224", "MahmoodLab/UNI", _IMAGENET, _SCALED),
-            1024, 303, 256, _NC_ND, True, ""),
-    Encoder(_recipe("uni2-h", "vit_giant_patch14_224", "MahmoodLab/UNI2-h", _IMAGENET, _UNI2),
-            1536, 681, 256, _NC_ND, True, ""),
-    Encoder(_recipe("virchow", "vit_huge_patch14_224", "paige-ai/Virchow", _IMAGENET, _VIRCHOW,
-                    interpolation="bicubic", pooling="class_and_mean"),
-            2560, 631, 224, "Apache-2.0", True, ""),
-    Encoder(_recipe("virchow2", "vit_huge_patch14_224", "paige-ai/Virchow2", _IMAGENET, {**_VIRCHOW, "reg_tokens": 4},
-                    interpolation="bicubic", pooling="class_and_mean"),
-            2560, 631, 224, _NC_ND, True, ""),
-    Encoder(_recipe("prov-gigapath", "vit_giant_patch14_dinov2", "prov-gigapath/prov-gigapath", _IMAGENET,
-                    {**_SCALED, "patch_size": 16}, resize_px=256, interpolation="bicubic"),
-            1536, 1135, 256, "Apache-2.0, research only", True, ""),
+    CatalogRow(_recipe("resnet50", "resnet50.tv_in1k", "timm/resnet50.tv_in1k", _IMAGENET,
+                       {"features_only": True, "out_indices": [3]}, pooling="spatial_mean"),
+               1024, 9, 256, "BSD-3-Clause", False, "Default. CLAM's protocol; runs on a laptop"),
+    CatalogRow(_recipe("midnight", "vit_giant_patch14_dinov2", "kaiko-ai/midnight", _HALF, _SCALED,
+                       weights_layout="transformers", pooling="class_and_mean"),
+               3072, 1135, 224, "MIT", False, "First choice with a GPU"),
+    CatalogRow(_recipe("h-optimus-0", "vit_giant_patch14_reg4_dinov2", "bioptimus/H-optimus-0", _OPTIMUS, _SCALED),
+               1536, 1135, 224, "Apache-2.0", True, "Also a first choice with a GPU"),
+    CatalogRow(_recipe("h-optimus-1", "vit_giant_patch14_reg4_dinov2", "bioptimus/H-optimus-1", _OPTIMUS, _SCALED),
+               1536, 1135, 224, _NC_ND, True, ""),
+    CatalogRow(_recipe("h0-mini", "vit_base_patch14_reg4_dinov2", "bioptimus/H0-mini", _OPTIMUS,
+                       {**_SWIGLU, "mlp_ratio": 5.33334}),
+               768, 86, 224, _NC_ND, True, "For a small GPU"),
+    CatalogRow(_recipe("uni", "vit_large_patch16_224", "MahmoodLab/UNI", _IMAGENET, _SCALED),
+               1024, 303, 256, _NC_ND, True, ""),
+    CatalogRow(_recipe("uni2-h", "vit_giant_patch14_224", "MahmoodLab/UNI2-h", _IMAGENET, _UNI2),
+               1536, 681, 256, _NC_ND, True, ""),
+    CatalogRow(_recipe("virchow", "vit_huge_patch14_224", "paige-ai/Virchow", _IMAGENET, _VIRCHOW,
+                       interpolation="bicubic", pooling="class_and_mean"),
+               2560, 631, 224, "Apache-2.0", True, ""),
+    CatalogRow(_recipe("virchow2", "vit_huge_patch14_224", "paige-ai/Virchow2", _IMAGENET,
+                       {**_VIRCHOW, "reg_tokens": 4}, interpolation="bicubic", pooling="class_and_mean"),
+               2560, 631, 224, _NC_ND, True, ""),
+    CatalogRow(_recipe("prov-gigapath", "vit_giant_patch14_dinov2", "prov-gigapath/prov-gigapath", _IMAGENET,
+                       {**_SCALED, "patch_size": 16}, resize_px=256, interpolation="bicubic"),
+               1536, 1135, 256, "Apache-2.0, research only", True, ""),
     *(
-        Encoder(_recipe(f"kaiko-{size}", timm_name, _KAIKO_REPO.format(timm_name), _HALF, {"img_size": 224}),
-                width, parameters_m, 256, "Kaiko non-commercial", False, advice)
+        CatalogRow(_recipe(f"kaiko-{size}", timm_name, _KAIKO_REPO.format(timm_name), _HALF, {"img_size": 224}),
+                   width, parameters_m, 256, "Kaiko non-commercial", False, advice)
         for size, timm_name, width, parameters_m, advice in (
             ("s16", "vit_small_patch16_224", 384, 22, "A pathology encoder for a CPU"),
             ("s8", "vit_small_patch8_224", 384, 22, ""),
@@ -80,14 +82,14 @@ _ROWS = [
         )
     ),
     *(
-        Encoder(_recipe(f"lunit-s{side}", f"vit_small_patch{side}_224", f"1aurent/vit_small_patch{side}_224.lunit_dino",
-                        _LUNIT, {}),
-                384, 22, 224, "Lunit non-commercial", False, "")
+        CatalogRow(_recipe(f"lunit-s{side}", f"vit_small_patch{side}_224",
+                           f"1aurent/vit_small_patch{side}_224.lunit_dino", _LUNIT, {}),
+                   384, 22, 224, "Lunit non-commercial", False, "")
         for side in (16, 8)
     ),
-    Encoder(_recipe("dinov2", "vit_small_patch14_dinov2.lvd142m", "timm/vit_small_patch14_dinov2.lvd142m", _IMAGENET,
-                    {"img_size": 224}),
-            384, 22, 256, "Apache-2.0", False, "Trained on natural images"),
+    CatalogRow(_recipe("dinov2", "vit_small_patch14_dinov2.lvd142m", "timm/vit_small_patch14_dinov2.lvd142m", _IMAGENET,
+                       {"img_size": 224}),
+               384, 22, 256, "Apache-2.0", False, "Trained on natural images"),
 ]
 # fmt: on
 

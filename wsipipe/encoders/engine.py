@@ -15,7 +15,7 @@ from torch import Tensor
 from wsipipe.encoders.backbone import Backbone
 from wsipipe.encoders.fusion import is_convolutional
 from wsipipe.encoders.int8 import quantise
-from wsipipe.encoders.tuning import Model, candidate_settings, first_faithful, lowest_cosine
+from wsipipe.encoders.tuning import Forward, candidate_settings, first_faithful, lowest_cosine
 from wsipipe.errors import UsageError, WsipipeError
 from wsipipe.recipes import Precision
 
@@ -31,17 +31,19 @@ _COMPILE_REPAID_S = 600
 
 
 class Engine:
+    """Call `tune` once, and then `encode` from any thread. It halves its batch when memory runs out."""
+
     def __init__(self, backbone: Backbone, device: torch.device, precision: Precision, batch_size: int | None) -> None:
-        if precision == "int8" and (device.type != "cpu" or not is_convolutional(backbone.model)):
+        if precision == "int8" and (device.type != "cpu" or not is_convolutional(backbone.network)):
             raise UsageError(
                 "--precision int8 is for convolutional encoders with batch norm, on the CPU. Leave it out."
             )
         self.device, self._precision, self._name = device, precision, backbone.name
         self.batch_size = batch_size or _BATCH_SIZES[device.type]
         self._preprocess = copy.deepcopy(backbone.preprocess).to(device)
-        self._reference = backbone.model if device.type == "cpu" else copy.deepcopy(backbone.model).to(device)
-        self._model: Model = self._reference
-        self.setting = "float32, untuned"
+        self._reference = backbone.network if device.type == "cpu" else copy.deepcopy(backbone.network).to(device)
+        self._forward: Forward = self._reference
+        self.setting, self.is_tuned = "float32, untuned", False
         self._thread = threading.local()
 
     @torch.no_grad()
@@ -49,24 +51,25 @@ class Engine:
         """Choose the fastest setting whose features on `sample`, a batch of real patches, match float32."""
         self._within_memory(lambda: self._tune(self._prepare(sample), patch_count, compile_model))
         torch.get_device_module(self.device).synchronize(self.device)
+        self.is_tuned = True
 
     def _tune(self, images: Tensor, patch_count: int, compile_model: bool | None) -> None:
         batch = self._padded(images[: self.batch_size])
         expected = self._reference(batch[:_CHECKED_PATCHES])
         if self._precision == "int8":
-            self._model, self.setting = quantise(self._reference, self._preprocess), "int8"
-            if (cosine := lowest_cosine(self._model(batch), expected)) < _MIN_INT8_COSINE:
+            self._forward, self.setting = quantise(self._reference, self._preprocess), "int8"
+            if (cosine := lowest_cosine(self._forward(batch), expected)) < _MIN_INT8_COSINE:
                 raise WsipipeError(f"As int8, {self._name}'s cosine to float32 is {cosine:.3f}. Leave --precision out.")
             return
 
         def choose(compiled: bool) -> None:
             settings = candidate_settings(self.device, self._precision, compiled)
-            self._model, self.setting = first_faithful(self._reference, settings, batch, expected)
+            self._forward, self.setting = first_faithful(self._reference, settings, batch, expected)
 
         choose(bool(compile_model))
         if compile_model is None and batch.is_cuda:
             started_s = time.perf_counter()
-            self._model(batch).cpu()
+            self._forward(batch).cpu()
             if (time.perf_counter() - started_s) * patch_count / len(batch) > _COMPILE_REPAID_S:
                 choose(True)
 
@@ -82,7 +85,7 @@ class Engine:
 
     def _encode(self, images: Tensor) -> np.ndarray:
         batches = images.split(self.batch_size)
-        features = torch.cat([self._model(self._padded(batch))[: len(batch)] for batch in batches])
+        features = torch.cat([self._forward(self._padded(batch))[: len(batch)] for batch in batches])
         stored = features.half().cpu().numpy()
         for row in np.flatnonzero(~np.isfinite(stored).all(axis=1)).tolist():
             stored[row] = self._reference(images[row : row + 1]).half().cpu().numpy()[0]

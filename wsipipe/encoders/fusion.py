@@ -8,8 +8,9 @@ from torch import Tensor, fx, nn
 from torch.fx.experimental.optimization import fuse
 
 
-def is_convolutional(model: nn.Module) -> bool:
-    return any(type(module) is nn.BatchNorm2d for module in model.modules())
+def is_convolutional(network: nn.Module) -> bool:
+    """Whether the network has batch norm, which folding and quantisation rely on."""
+    return any(type(module) is nn.BatchNorm2d for module in network.modules())
 
 
 def _module_type(graph: fx.GraphModule, node: fx.Node | None) -> type | None:
@@ -20,9 +21,9 @@ def _only_user(node: fx.Node) -> fx.Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
-def fold_batch_norm(model: nn.Module) -> fx.GraphModule:
+def fold_batch_norm(network: nn.Module) -> fx.GraphModule:
     """Return a traced copy, without batch norm after convolutions and without layers that do nothing."""
-    graph: Any = fuse(model)
+    graph: Any = fuse(network)
     for node in list(graph.graph.nodes):
         if _module_type(graph, node) is nn.Identity:
             node.replace_all_uses_with(node.args[0])
@@ -43,6 +44,7 @@ class FusedConvolution(nn.Module):
         self.dtype, self.activation = dtype, "relu" if relu else "none"
 
     def forward(self, images: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Convolve images [B, C, H, W], add `residual` if it is given, and activate."""
         convolve, images = torch.ops.mkldnn._convolution_pointwise, images.to(self.dtype)
         if residual is None:
             return convolve.default(images, self.packed, self.bias, *self.geometry, self.activation, [], "")
@@ -66,7 +68,8 @@ def fuse_for_cpu(graph: fx.GraphModule, example: Tensor, dtype: torch.dtype) -> 
             if shapes.get(residual) == shapes[node]:
                 chain, inputs = [node, add], [*inputs, residual]
         relu = _module_type(graph, _only_user(chain[-1])) is nn.ReLU
-        chain += [_only_user(chain[-1])] * relu
+        if relu:
+            chain.append(_only_user(chain[-1]))
         name = f"fused_{node.name}"
         graph.add_submodule(name, FusedConvolution(convolution, shapes[inputs[0]], dtype, relu))
         with graph.graph.inserting_after(chain[-1]):

@@ -36,17 +36,18 @@ def _calibration_patches(side_px: int) -> Tensor:
     return patches
 
 
-def _stem(model: nn.Module) -> Iterator[str]:
+def _stem(network: nn.Module) -> Iterator[str]:
     """The names of the layers before the second convolution."""
     convolutions = 0
-    for name, module in model.named_modules():
+    for name, module in network.named_modules():
         if (convolutions := convolutions + isinstance(module, nn.Conv2d)) > 1:
             return
         if not any(module.children()):
             yield name
 
 
-def quantise(model: nn.Module, preprocess: Preprocess) -> nn.Module:
+def quantise(network: nn.Module, preprocess: Preprocess) -> nn.Module:
+    """An int8 copy of the network for the CPU. Its first convolution stays in float32."""
     from torch.ao import quantization
     from torch.ao.quantization import quantize_fx
 
@@ -59,9 +60,9 @@ def quantise(model: nn.Module, preprocess: Preprocess) -> nn.Module:
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # notices about the interface's future
         mapping = quantization.QConfigMapping().set_global(config).set_object_type("mean", None)
-        for name in _stem(model):  # rounding the pixels themselves would turn faint texture on glass into steps
+        for name in _stem(network):  # rounding the pixels themselves would turn faint texture on glass into steps
             mapping.set_module_name(name, None)
-        observed = quantize_fx.prepare_fx(copy.deepcopy(model), mapping, (images,))
+        observed = quantize_fx.prepare_fx(copy.deepcopy(network), mapping, (images,))
         for batch in images.split(4):
             observed(batch)
         return quantize_fx.convert_fx(observed)

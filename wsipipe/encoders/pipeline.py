@@ -82,7 +82,10 @@ class Pipeline(Generic[Tag]):
         pool = ThreadPoolExecutor(len(self._lanes), initializer=torch.set_num_threads, initargs=(1,))
         try:
             for engine in self.engines:  # in a lane, or a compiled model would be compiled again there
-                pool.submit(engine.tune, first, self._patch_count // len(self.engines), self._compile_model).result()
+                if not engine.is_tuned:
+                    pool.submit(
+                        engine.tune, first, self._patch_count // len(self.engines), self._compile_model
+                    ).result()
             self.started_s = time.perf_counter()
             futures = (pool.submit(self._encode, batch) for batch in itertools.chain([first], batches))
             for future in run_ahead(futures, 3 * len(self._lanes)):

@@ -22,6 +22,7 @@ _RENAMED = {
 
 
 def to_timm_layout(state: State, input_px: int) -> State:
+    """The same weights under timm's names, with positions for images of `input_px`."""
     renamed = {}
     for name, tensor in state.items():
         for old, new in _RENAMED.items():

@@ -55,6 +55,7 @@ def fetch_weights(recipe: EncoderRecipe) -> Path:
 
 
 def read_weights(path: Path) -> State:
+    """The state dict in a safetensors or PyTorch file. Pickled code is never run."""
     state: Any
     try:
         if path.suffix.lower() == ".safetensors":

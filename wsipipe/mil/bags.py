@@ -8,27 +8,29 @@ import torch
 from torch import Tensor
 
 from wsipipe.mil.config import Hyperparameters
-from wsipipe.mil.layers import mean_tile
+from wsipipe.mil.layers import mean_patch
 from wsipipe.mil.memory import release_freed_memory, working_bytes
 
 _GPU_SHARE = 0.6
 
 
 class BagReader(Protocol):
+    """Where a `BagStore` gets its bags from."""
+
     @property
     def sizes(self) -> Sequence[int]:
-        """The number of tiles in each bag."""
+        """The number of patches in each bag."""
 
     @property
     def width(self) -> int:
-        """The number of features of a tile."""
+        """The number of features of a patch."""
 
     def read(self, index: int, rows: np.ndarray | None = None) -> np.ndarray:
         """Return [n, width] in float16 or float32: the whole bag, or `rows`, which ascend."""
 
 
 class ArrayReader:
-    """Bags that are already arrays of [tiles, width]."""
+    """Bags that are already arrays of [patches, width]."""
 
     def __init__(self, bags: Sequence[np.ndarray]) -> None:
         self._bags = bags
@@ -36,6 +38,7 @@ class ArrayReader:
         self.width = bags[0].shape[1]
 
     def read(self, index: int, rows: np.ndarray | None = None) -> np.ndarray:
+        """The bag [N, width], or its `rows`."""
         return self._bags[index] if rows is None else self._bags[index][rows]
 
 
@@ -83,13 +86,13 @@ class BagStore:
         return to_device(bag, self.device)
 
     def mean(self, index: int) -> Tensor:
-        """A bag's mean tile [width] in float32. It is remembered, so that later folds need not read the bag for it."""
+        """A bag's mean patch [width] in float32. It is remembered, so that later folds need not read the bag for it."""
         if index not in self._means:
-            self._means[index] = mean_tile(self.read(index))
+            self._means[index] = mean_patch(self.read(index))
         return self._means[index]
 
     def means(self) -> np.ndarray:
-        """Every bag's mean tile, [bags, width]."""
+        """Every bag's mean patch, [bags, width]."""
         return np.stack([self.mean(index).cpu().numpy() for index in range(len(self.sizes))])
 
     def _keep(self, index: int, bag: Tensor) -> Tensor:

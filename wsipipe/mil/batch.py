@@ -9,20 +9,25 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 
-class Bag(NamedTuple):
+class BagTensors(NamedTuple):
+    """One bag, or a sample of its patches, as a network takes it."""
+
     features: Tensor  # [N, D], as stored
     bias: Tensor  # [N], added to the attention logits: the scorer's prior and the sampling correction
-    mean: Tensor  # [D]: of the whole bag, before any tile was masked or left out
+    mean: Tensor  # [D]: of the whole bag, before any patch was masked or left out
 
 
 class Batch(NamedTuple):
+    """B bags, padded to the largest. `sizes` are their own numbers of patches."""
+
     features: Tensor  # [B, N, D]
     bias: Tensor  # [B, N], -inf on padding
     means: Tensor  # [B, D]
     sizes: list[int]
 
 
-def collate(bags: Sequence[Bag]) -> Batch:
+def collate(bags: Sequence[BagTensors]) -> Batch:
+    """Pad the bags into one batch."""
     features, bias, means = (list(part) for part in zip(*bags, strict=True))
     return Batch(pad(features, 0), pad(bias, -math.inf), torch.stack(means), [len(bag) for bag in features])
 

@@ -9,11 +9,11 @@ import msgspec
 from msgspec import Meta
 
 from wsipipe.errors import UsageError
+from wsipipe.settings import ModelKind, RecipeKind
 
-Model = Literal["abmil", "mhim", "transmil", "dsmil", "clam", "mean", "max"]
-Recipe = Literal["default", "paper"]
-MODELS: tuple[str, ...] = get_args(Model)
-RECIPES: tuple[str, ...] = get_args(Recipe)
+MODELS: tuple[str, ...] = get_args(ModelKind)
+RECIPES: tuple[str, ...] = get_args(RecipeKind)
+CUSTOM = "custom"  # the model of a user's own aggregator
 
 # Raised whenever the same settings would give another model, so that models are trained again
 TRAINING_VERSION = 2
@@ -29,8 +29,8 @@ Fraction = Annotated[float, Meta(gt=0, le=1)]
 class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     """The values here are the default recipe's. docs/methods.md explains each one."""
 
-    model: Model = "abmil"
-    recipe: Recipe = "default"
+    model: Literal[ModelKind, "custom"] = "abmil"
+    recipe: RecipeKind = "default"
 
     # Network
     standardise: bool = True
@@ -52,7 +52,7 @@ class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True, k
     cluster_weight: Share = 0.3
     subtyping: bool = False
 
-    # Tile scorer and sampling
+    # Patch scorer and sampling
     scorer: bool = True
     scorer_rounds: PositiveCount = 4
     scorer_wide_share: Fraction = 0.015
@@ -103,10 +103,12 @@ class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True, k
 
     @property
     def aggregator(self) -> str:
+        """The network that pools, which for MHIM is its student."""
         return self.student if self.model == "mhim" else self.model
 
     @property
     def method(self) -> str:
+        """How it is trained: a key of `training.METHODS`."""
         return "mhim" if self.model == "mhim" else "plain"
 
 
@@ -127,12 +129,18 @@ _PAPER_CLAM = {
     "patience": 20,
     "min_epochs": 50,
 }
+# A user's aggregator sees whole bags of standardised features, and gives all of the output.
+_CUSTOM = {
+    "bag_centring": 0, "damped_components": 0, "scorer": False, "sampled_tiles": 0, "tile_noise": 0,
+    "learning_rate": 1e-3, "mixed_precision": False,
+}  # fmt: skip
 
 # Changes to the values above, applied in the order: recipe, aggregator, then MHIM with that student.
 _PRESETS: dict[str, dict[str, Mapping[str, Any]]] = {
     "default": {
         "clam": {"attention": "gated"},
         "mean": {"scorer": False},
+        CUSTOM: _CUSTOM,
         "max": {"scorer": False, "sampled_tiles": 0, "epochs": 6},
     },
     "paper": {
@@ -148,11 +156,13 @@ def resolve(model: str, recipe: str = "default", overrides: Mapping[str, object]
     """Return a recipe's settings for a model, with `overrides` on top. Text is read as the type that a key needs."""
     overrides = overrides or {}
     for name, value, choices in (("model", model, MODELS), ("recipe", recipe, RECIPES)):
-        if value not in choices:
+        if value not in choices and (name, value) != ("model", CUSTOM):
             raise UsageError(f"Unknown {name} {value!r}. Choose from: {', '.join(choices)}.")
         if overrides.get(name, value) != value:
             raise UsageError(f"Choose the {name} with --{name}, not as a hyperparameter.")
     changes = {key: _parse(key, value) for key, value in overrides.items()}
+    if model == CUSTOM:
+        changes.pop("scorer", None)
     aggregator = changes.get("student", "abmil") if model == "mhim" else model
     settings: dict[str, Any] = {"model": model, "recipe": recipe}
     for preset in ("all", aggregator, f"{model} {aggregator}"):
@@ -189,6 +199,7 @@ def unused(hp: Hyperparameters, task: str) -> set[str]:
         ("attention", "attention_activation", "attention_bias", "attention_dropout"): hp.aggregator
         in ("abmil", "clam"),
         ("attention_width",): hp.aggregator in ("abmil", "clam", "dsmil"),
+        ("hidden", "dropout", "initialisation", "scorer"): hp.model != CUSTOM,
         ("level",): hp.aggregator in ("mean", "max"),
         ("heads", "landmarks"): hp.aggregator == "transmil",
         ("branches", "cluster_tiles", "cluster_weight", "subtyping"): hp.aggregator == "clam",
@@ -218,6 +229,7 @@ _AGGREGATOR_NAMES = {
     "clam": "{hp.branches}-branch CLAM (Lu et al., 2021)",
     "mean": "{hp.level}-level mean pooling",
     "max": "{hp.level}-level max pooling",
+    CUSTOM: "a custom network, {custom_name}",
 }
 _CHECKPOINTS = {
     "loss": "the epoch with the lowest validation loss",
@@ -227,13 +239,14 @@ _CHECKPOINTS = {
 }
 
 
-def describe(hp: Hyperparameters) -> str:
+def describe(hp: Hyperparameters, custom_name: str = "") -> str:
     """Say what was trained and how, for the methods section of a report."""
     scaled = "standardised on the training slides, " if hp.standardise else ""
-    pooling = _AGGREGATOR_NAMES[hp.aggregator].format(hp=hp)
+    pooling = _AGGREGATOR_NAMES[hp.aggregator].format(hp=hp, custom_name=custom_name)
     if hp.model == "mhim":
         pooling += f", trained with masked hard instance mining ({hp.masks.upper()}; Tang et al., 2023)"
-    sentences = [f"Patch features were {scaled}projected to {hp.hidden} dimensions and aggregated by {pooling}."]
+    projected = "" if hp.model == CUSTOM else f"projected to {hp.hidden} dimensions and "
+    sentences = [f"Patch features were {scaled}{projected}aggregated by {pooling}."]
     if hp.bag_centring or hp.damped_components:
         sentences.append(
             f"Before the projection, {hp.bag_centring:.0%} of each slide's mean was subtracted and the "

@@ -12,7 +12,8 @@ def blocks(features: Tensor) -> tuple[Tensor, ...]:
     return features.split(max(1, _BLOCK_VALUES // features.shape[1]) if features.is_cpu else len(features))
 
 
-def mean_tile(features: Tensor) -> Tensor:
+def mean_patch(features: Tensor) -> Tensor:
+    """The float32 mean [D] of stored features [N, D]."""
     return torch.stack([block.float().sum(0) for block in blocks(features)]).sum(0) / len(features)
 
 
@@ -31,6 +32,7 @@ class Dropout(nn.Module):
         self.rate = rate
 
     def forward(self, values: Tensor) -> Tensor:
+        """In training, zero a share of the values and scale up the rest."""
         if not (self.training and self.rate):
             return values
         draws = random_integers(values, torch.int16)
@@ -49,22 +51,24 @@ class Standardiser(nn.Module):
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("scale", torch.ones(width))
 
-    def fit(self, tiles: Tensor) -> None:
-        self.mean = mean_tile(tiles)
-        squares = torch.stack([(block - self.mean).square_().sum(0) for block in blocks(tiles)])
-        deviation = (squares.sum(0) / len(tiles)).sqrt()
+    def fit(self, patches: Tensor) -> None:
+        """Take the mean and scale from a sample of training patches [N, D]."""
+        self.mean = mean_patch(patches)
+        squares = torch.stack([(block - self.mean).square_().sum(0) for block in blocks(patches)])
+        deviation = (squares.sum(0) / len(patches)).sqrt()
         # A feature that is constant in training, up to rounding, would otherwise explode on a new slide.
         constant = deviation <= 1e-5 * self.mean.abs() + 1e-3 * deviation.median()
         self.scale = torch.where(constant, 0, 1 / deviation)
 
-    def covariance(self, tiles: Tensor) -> Tensor:
-        """The second moments [D, D] of stored tiles [N, D] after standardising."""
+    def covariance(self, patches: Tensor) -> Tensor:
+        """The second moments [D, D] of stored patches [N, D] after standardising."""
         total = self.mean.new_zeros(len(self.mean), len(self.mean))
-        for block in map(self, tiles.split(_COVARIANCE_ROWS)):
+        for block in map(self, patches.split(_COVARIANCE_ROWS)):
             total.addmm_(block.T, block)
-        return total / len(tiles)
+        return total / len(patches)
 
     def forward(self, features: Tensor) -> Tensor:
+        """A standardised float32 copy of features [..., D]."""
         return (
             features.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
             .sub_(self.mean)

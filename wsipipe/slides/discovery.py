@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from wsipipe.errors import WsipipeError
 from wsipipe.names import KNOWN_SUFFIXES, PICTURE_SUFFIXES, SLIDE_SUFFIXES, slide_id_of
-from wsipipe.reading import Watchdog, regular_file_status
 from wsipipe.settings import WORKSPACE_MARKER
+from wsipipe.user_files import Watchdog, regular_file_status
 
 PARTIAL_SUFFIXES = (".partial", ".part", ".crdownload", ".download", ".filepart")
 _SYSTEM_FOLDERS = ("__macosx", "lost+found", "$recycle.bin", "system volume information")
@@ -18,11 +18,15 @@ _WORKSPACE_PICTURE_FOLDERS = ("tiles", "patches", "heatmaps")
 
 
 class FoundSlide(NamedTuple):
+    """A file or folder that may be a slide. It has not been opened."""
+
     slide_id: str
     path: Path
 
 
 class Skipped(NamedTuple):
+    """Something that a search passed over, and why."""
+
     path: str
     reason: str
     may_hide_slides: bool = False
@@ -65,6 +69,7 @@ def _dicom_slides(folder: Path, wanted: Path | None = None) -> Iterator[FoundSli
 
 
 def has_other_files(path: Path) -> bool:
+    """Whether the slide's pixels may lie in files beside this one."""
     return path.name.lower().endswith((".dcm", ".mrxs"))
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from xxhash import xxh3_128
 
-from wsipipe.reading import Watchdog, changed_while_read, regular_file_status
 from wsipipe.slides.discovery import has_other_files, member_files
+from wsipipe.user_files import Watchdog, changed_while_read, regular_file_status
 
 _WHOLE_FILE_BYTES = 1 << 19
 _END_BYTES = 1 << 15  # headers and tile indexes lie at one end or the other
@@ -24,6 +24,7 @@ Stamp = tuple[int, int, int]
 
 
 def unguarded_stamp(path: Path) -> Stamp:
+    """As `stamp`, but it waits on a stalled mount for ever, and raises OSError."""
     # `cp -p` and rsync restore a file's date, and nothing can restore that of its directory entry.
     status = path.stat()
     if stat.S_ISREG(status.st_mode) and not has_other_files(path):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from wsipipe.slides.reading.windows import read_blocks
 from wsipipe.slides.slide import Slide, resizer
-from wsipipe.slides.windows import read_blocks
 
 _FINEST_TISSUE_MPP = 8.0
 _MAX_TISSUE_PX = 3_500_000
@@ -19,6 +19,8 @@ Bounds = tuple[int, int, int, int]  # x, y, width and height in level-0 pixels
 
 @dataclass(frozen=True)
 class Overview:
+    """A reduced picture. Pixel (0, 0) starts at `origin_px`, and each covers `downsample` level-0 pixels a side."""
+
     pixels: np.ndarray  # [H, W, 3] uint8
     scanned: np.ndarray  # [H, W] bool
     origin_px: tuple[int, int]
@@ -42,9 +44,9 @@ def read_overview(slide: Slide, bounds_px: Bounds, downsample: float, threads: i
     cells = np.indices((rows, columns)).reshape(2, -1).T
     while True:
         origins = np.rint((cells[:, ::-1] * window * downsample + (x, y)) / plane.downsample).astype(np.int64)
-        tasks = slide.plan_windows(plane, origins, round(window * downsample / plane.downsample), resizer(window))
+        reads = slide.plan_windows(plane, origins, round(window * downsample / plane.downsample), resizer(window))
         damaged = np.zeros(len(cells), bool)
-        for block in read_blocks(tasks, threads):
+        for block in read_blocks(reads, threads):
             damaged[block.indices] = block.damaged
             painted = block.damaged | block.unscanned
             for (row, column), picture, has_gaps in zip(cells[block.indices], block.pixels, painted, strict=True):
@@ -64,6 +66,7 @@ def read_overview(slide: Slide, bounds_px: Bounds, downsample: float, threads: i
 
 
 def read_tissue_overview(slide: Slide, mpp: float, threads: int) -> Overview:
+    """The scanned area at the scale at which tissue is found. `mpp` is that of level 0."""
     downsample = max(_FINEST_TISSUE_MPP / mpp, math.sqrt(math.prod(slide.bounds_px[2:]) / _MAX_TISSUE_PX))
     return read_overview(slide, slide.bounds_px, downsample, threads)
 

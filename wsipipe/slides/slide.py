@@ -7,22 +7,24 @@ import struct
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 import cv2
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from wsipipe.errors import SlideError
-from wsipipe.reading import Watchdog
 from wsipipe.resources import cpu_allowance
 from wsipipe.slides.fingerprint import Stamp, require_stamp, unguarded_stamp
-from wsipipe.slides.formats import open_source
+from wsipipe.slides.formats.opening import open_source
+from wsipipe.slides.formats.resolution import stated_resolution
+from wsipipe.slides.formats.source import CONVERT_HINT, Source
 from wsipipe.slides.grid import DOWNSAMPLE_TOLERANCE
-from wsipipe.slides.jpeg_plane import JpegPlane, agrees_with_reference
-from wsipipe.slides.planes import Plane, RegionPlane
-from wsipipe.slides.resolution import stated_resolution
-from wsipipe.slides.source import CONVERT_HINT, Source
-from wsipipe.slides.windows import Block, Finish, plan_blocks, read_blocks
+from wsipipe.slides.reading.jpeg_plane import JpegPlane, agrees_with_reference
+from wsipipe.slides.reading.planes import Plane, RegionPlane
+from wsipipe.slides.reading.windows import Block, Finish, plan_blocks, read_blocks
+from wsipipe.user_files import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -44,11 +46,13 @@ _REDUCTIONS = (8, 4, 2, 1)  # the scales at which a JPEG decoder does less work
 class Slide:
     """An open slide, safe to share between threads. Positions and sizes are in level-0 pixels of the full canvas.
 
-    Its files are closed when the last reference to it, and to its planes, is gone.
+    Use it in a `with` block, or call `close`. A copy in another process, forked or unpickled, opens the file anew.
     """
 
     def __init__(self, path: Path, source: Source, stamp: Stamp) -> None:
-        self.path, self._source, self.stamp = path, source, stamp
+        self.path, self.stamp, self._absolute_path = path, stamp, path.absolute()
+        self._open_source: Source | None = source
+        self._process_id = os.getpid()
         self._watchdog = Watchdog(path)
         self.scanner = source.scanner
         self.size_px = (source.levels[0].width_px, source.levels[0].height_px)
@@ -59,6 +63,33 @@ class Slide:
         self.doubts, self.reading_version = source.doubts, source.reading_version
         self.has_icc_profile = source.read_icc_profile is not None
         self._trusted: dict[int, bool] = {}
+
+    def __repr__(self) -> str:
+        resolution = f"{self.mpp:.3g} µm/px" if self.mpp else "no resolution"
+        state = "" if self._open_source else ", closed"
+        width, height = self.size_px
+        return f"Slide({str(self.path)!r}: {width:,} × {height:,} px, {resolution}, {self.scanner}{state})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Callable[[Path], "Slide"], tuple[Path]]:
+        return open_slide, (self._absolute_path,)
+
+    def close(self) -> None:
+        """Let go of the files. A read that another thread has begun still finishes."""
+        self._open_source = None
+
+    @property
+    def _source(self) -> Source:
+        if self._open_source is None:
+            raise SlideError(f"{self.path} has been closed. Open it again with open_slide.")
+        if self._process_id != os.getpid():  # a fork would share its parent's positions in the files, and its locks
+            self._open_source, self._process_id = open_slide(self._absolute_path)._source, os.getpid()
+        return self._open_source
 
     @property
     def mpp(self) -> float | None:
@@ -92,7 +123,7 @@ class Slide:
     def plan_patches(
         self, coords: np.ndarray, size_level0_px: int, size_px: int, finish: Finish | None = None
     ) -> Iterator[Callable[[], Block]]:
-        """Tasks that read patches at about `size_px` or finer, on whole pixels and not yet resized."""
+        """Calls that read patches at about `size_px` or finer, on whole pixels and not yet resized."""
         plane = next(self.planes(size_level0_px / size_px))
         origins = np.rint(coords / plane.downsample).astype(np.int64)
         return self.plan_windows(plane, origins, round(size_level0_px / plane.downsample), finish)
@@ -100,21 +131,22 @@ class Slide:
     def plan_windows(
         self, plane: Plane, origins_px: np.ndarray, side_px: int, finish: Finish | None
     ) -> Iterator[Callable[[], Block]]:
-        """As `plan_blocks`. A task raises ReadError if the disk fails or stalls."""
-        return (partial(self._watchdog.read, task) for task in plan_blocks(plane, origins_px, side_px, finish))
+        """As `plan_blocks`. A read raises ReadError if the disk fails or stalls."""
+        return (partial(self._watchdog.read, read) for read in plan_blocks(plane, origins_px, side_px, finish))
 
     def require_unchanged(self) -> None:
         """Raise ReadError if the file has changed since it was opened."""
         require_stamp(self.path, self.stamp)
 
     def read_patches(
-        self, coords: np.ndarray, size_level0_px: int, size_px: int | None = None, threads: int | None = None
+        self, coords: ArrayLike, size_level0_px: int, size_px: int | None = None, threads: int | None = None
     ) -> np.ndarray:
         """Return uint8 [N, size_px, size_px, 3] for top-left corners [N, 2]. Missing areas are background."""
         side = size_px or size_level0_px
-        patches = np.empty((len(coords), side, side, 3), np.uint8)
-        tasks = self.plan_patches(np.asarray(coords).reshape(-1, 2), size_level0_px, side, resizer(side))
-        for block in read_blocks(tasks, threads or cpu_allowance()):
+        corners = np.asarray(coords).reshape(-1, 2)
+        patches = np.empty((len(corners), side, side, 3), np.uint8)
+        reads = self.plan_patches(corners, size_level0_px, side, resizer(side))
+        for block in read_blocks(reads, threads or cpu_allowance()):
             patches[block.indices] = block.pixels
         return patches
 
@@ -135,6 +167,8 @@ class Slide:
 
 
 def resizer(side_px: int) -> Finish:
+    """A function from patches [n, side, side, 3] to [n, side_px, side_px, 3]."""
+
     def resize(patches: np.ndarray) -> np.ndarray:
         if patches.shape[1] == side_px:
             return patches

@@ -32,6 +32,7 @@ def _draw_nuclei(rng: np.random.Generator, pixels: np.ndarray, where: np.ndarray
 
 
 def draw_slide(rng: np.random.Generator, with_tumour: bool) -> np.ndarray:
+    """uint8 RGB [H, W, 3] at 0.5 µm/px."""
     size = (round(_SIZE_UM[0] / _DRAWING_MPP), round(_SIZE_UM[1] / _DRAWING_MPP))
     tissue = _blob(rng, size, rng.uniform(0.46, 0.54, 2), 0.37)
     tumour = _blob(rng, size, rng.uniform(0.36, 0.64, 2), rng.uniform(0.13, 0.2)) & tissue & with_tumour

@@ -1,1 +1,1 @@
-"""Draws pictures and pages."""
+"""Pictures, pages, tables and text, made from values. It reads no file of a workspace."""

@@ -11,6 +11,8 @@ _BYTES_PER_VALUE = 2
 
 
 class SlideRow(NamedTuple):
+    """One slide under one tiling. `doubt` runs from 0 to 1."""
+
     slide_id: str
     # "tiled", "no tissue", "no patches", "failed" or "waiting"
     status: str
@@ -29,10 +31,12 @@ class SlideRow(NamedTuple):
 
 
 def feature_bytes(patch_count: int, width: int) -> int:
+    """The disk space for these patches' features and coordinates."""
     return patch_count * (width * _BYTES_PER_VALUE + 16)
 
 
 def render_cohort_page(title: str, rows: list[SlideRow], encoder_widths: dict[str, int]) -> str:
+    """HTML, with the most doubtful masks first. `encoder_widths` are for estimates of disk space."""
     rows = sorted(rows, key=lambda row: (row.status == "tiled", -row.doubt, row.slide_id))
     patch_count = sum(row.patch_count for row in rows)
     scanners = Counter(f"{row.scanner}, {row.mpp:.2f} µm/px" for row in rows if row.mpp and row.scanner)

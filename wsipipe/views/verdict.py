@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from wsipipe.results import Bag, Target, decide, format_number
+from wsipipe.results import LabelledBag, Target, decide, format_number
 
 BASES = {
     "held out": "scored by the fold that held this patient out",
@@ -12,13 +12,15 @@ BASES = {
 
 
 def verdict(target: Target, scores: Sequence[float], class_shares: Sequence[float]) -> str:
+    """Such as "tumor (p = 0.981)" or "risk 0.310"."""
     if target.classes:
         index = int(decide(scores, class_shares))
         return f"{target.classes[index]} (p = {scores[index]:.3f})"
     return f"{'risk' if target.task == 'survival' else target.column} {format_number(scores[0])}"
 
 
-def label_text(target: Target, bag: Bag | None) -> str:
+def label_text(target: Target, bag: LabelledBag | None) -> str:
+    """The bag's class, value or outcome. Empty without a bag."""
     if bag is None:
         return ""
     if target.task == "survival":

@@ -27,6 +27,8 @@ _BLOCK_BYTES = 2048
 
 
 class Header(Stored, kw_only=True, frozen=True):
+    """What every file of arrays says of itself. `key` identifies the input that it was made from."""
+
     key: str
     patch_count: int
     patch_size_level0: int | None
@@ -38,10 +40,12 @@ H = TypeVar("H", bound=Header)
 
 
 def checksum(array: "np.ndarray") -> str:
+    """Of the array's bytes, whatever its shape."""
     return xxh3_64_hexdigest(array.reshape(-1).view("u1").data)
 
 
 def write_arrays(path: Path, header: Header, arrays: Mapping[str, "np.ndarray"]) -> None:
+    """Write the file whole or not at all, with each array's checksum added to the header."""
     import h5py
 
     checksums = header.checksums | {name: checksum(array) for name, array in arrays.items()}
@@ -94,13 +98,15 @@ def read_header(path: Path, kind: type[H], key: str | None = None) -> H | None:
     return header if header and key in (None, header.key) else None
 
 
-def read_arrays(path: Path, *names: str) -> dict[str, "np.ndarray"]:
-    """Those of the named arrays that the file holds."""
+def read_arrays(path: Path, *names: str, header: Header | None = None) -> dict[str, "np.ndarray"]:
+    """Those of the named arrays that the file holds, checked against its `header`, which is read if not given."""
     with _opened(path) as file:
         arrays = {name: file[name][()] for name in names if name in file}
-    expected = header.checksums if (header := read_header(path, Header)) else {}
-    if any(name not in arrays or checksum(arrays[name]) != expected[name] for name in names if name in expected):
-        raise damaged(path)
+    header = header or read_header(path, Header)
+    expected = header.checksums if header else {}
+    for name in expected.keys() & names:
+        if name not in arrays or checksum(arrays[name]) != expected[name]:
+            raise damaged(path)
     return arrays
 
 
@@ -110,6 +116,7 @@ def intact_note(path: Path) -> Path:
 
 
 def damaged(path: Path) -> SlideError:
+    """The error for a damaged file. The file also loses its note, so that its command makes it again."""
     with suppress(OSError):
         intact_note(path).unlink()
     return SlideError(f"{path} is damaged. Run the command that made it again; if that keeps it, delete it first.")

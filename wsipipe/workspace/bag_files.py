@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from wsipipe.reading import changed_while_read
+from wsipipe.user_files import changed_while_read
 from wsipipe.workspace.arrays import array_offset, checksum, damaged
 from wsipipe.workspace.features import FeatureFile
 
@@ -22,6 +22,7 @@ class BagFiles:
         self.width = bags[0][0].header.width
 
     def read(self, index: int, rows: np.ndarray | None = None) -> np.ndarray:
+        """float16 [n, width]: the whole bag, or `rows`, which ascend."""
         features = np.empty((self.sizes[index] if rows is None else len(rows), self.width), np.float16)
         start = 0
         for file in self._bags[index]:

@@ -1,66 +1,38 @@
-"""The per-slide loop: shards, failures that cost only their slide, and what a command has to say at its end."""
+"""The per-slide loop: shards, and failures that cost only their slide."""
 
 import hashlib
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from operator import attrgetter
-from pathlib import Path
 from typing import Protocol, TypeVar
 
 from wsipipe.errors import SlideError, UsageError, WsipipeError
 from wsipipe.names import as_text
 from wsipipe.progress import Progress
 from wsipipe.resources import run_ahead
+from wsipipe.workspace.outcome import Outcome
 
 log = logging.getLogger(__name__)
 
-_NAMED_AT_MOST = 10
-
 
 class HasSlideId(Protocol):
+    """Anything that the loop can name in a failure."""
+
     @property
-    def slide_id(self) -> str: ...
+    def slide_id(self) -> str:
+        """The id that a failure is recorded under."""
 
 
 Item = TypeVar("Item", bound=HasSlideId)
 T = TypeVar("T")
 
 
-@dataclass
-class Outcome:
-    """What a command made. `failed` maps a slide's id to the reason."""
-
-    path: Path
-    lines: list[str] = field(default_factory=list)
-    done: list[str] = field(default_factory=list)
-    reused: list[str] = field(default_factory=list)
-    failed: dict[str, str] = field(default_factory=dict)
-    next_command: str | None = None
-
-    def count(self, slide_id: str, *, reused: bool) -> None:
-        (self.reused if reused else self.done).append(slide_id)
-
-    def tally(self) -> str:
-        counts = ((self.done, "done"), (self.reused, "already up to date"), (self.failed, "failed"))
-        return ", ".join(f"{len(slides):,} {word}" for slides, word in counts if slides) or "nothing to do"
-
-    def name_all(self, heading: str, names: Iterable[str]) -> None:
-        """Add a line that counts and lists the names, if there are any."""
-        if listed := list(names):
-            self.lines.append(f"{heading} ({len(listed):,}): {some_of(listed)}")
-
-
-def some_of(names: Sequence[str]) -> str:
-    more = len(names) - _NAMED_AT_MOST
-    return ", ".join(names[:_NAMED_AT_MOST]) + (f" and {more:,} more" if more > 0 else "")
-
-
 def in_shard(
     items: Iterable[Item], shard: str | None, name: Callable[[Item], str] = attrgetter("slide_id")
 ) -> list[Item]:
+    """The items of shard "I/N", or all for None. An item's shard depends on its name alone."""
     if shard is None:
         return list(items)
     match = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", shard)

@@ -6,14 +6,17 @@ from typing import NamedTuple
 
 from wsipipe.recipes import AnyFeatureRecipe, ImportedRecipe, digest
 from wsipipe.workspace.files import stems
+from wsipipe.workspace.headers import FeatureHeader, GridHeader
 from wsipipe.workspace.layout import Workspace
-from wsipipe.workspace.records import FeatureHeader, SlideRecord, TileHeader
-from wsipipe.workspace.results import Failure, ResultFolder, tile_results
+from wsipipe.workspace.records import SlideRecord
+from wsipipe.workspace.result_folder import Failure, ResultFolder, grid_results
 
 NOT_EXTRACTED = "not extracted yet"
 
 
 class FeatureFile(NamedTuple):
+    """A slide's stored features."""
+
     path: Path
     header: FeatureHeader
 
@@ -25,26 +28,36 @@ class Obstacle(NamedTuple):
     is_waiting: bool
 
 
-class Account(NamedTuple):
+class FeatureAccount(NamedTuple):
+    """By slide id: the files that there are, and why the other slides have none."""
+
     files: dict[str, FeatureFile]
     obstacles: dict[str, Obstacle]
 
 
 def features_key(keys: Iterable[str]) -> str:
+    """One key for the features of a whole cohort, in order."""
     return digest(list(keys))
 
 
 class FeatureSet:
+    """The features in one recipe's folder. A header is read once, so keep one of these only for a single job."""
+
     def __init__(self, workspace: Workspace, recipe: AnyFeatureRecipe) -> None:
         self._workspace, self.recipe = workspace, recipe
         self.results = ResultFolder(workspace.folder(recipe), FeatureHeader)
         self.folder, self.is_imported = self.results.folder, isinstance(recipe, ImportedRecipe)
+        self._headers: dict[str, FeatureHeader] = {}
 
     def file(self, slide_id: str, record: SlideRecord | None = None, *, verify: bool = True) -> FeatureFile | None:
         """Extracted features must match `record`, if it is given. Imported ones are known by their id alone."""
-        header = self.results.header(slide_id, record.key(self.folder) if record and not self.is_imported else None)
+        key = record.key(self.folder) if record and not self.is_imported else None
+        header = self._headers.get(slide_id)
+        if header is None or key not in (None, header.key):
+            header = self.results.header(slide_id, key)
         if header is None or (verify and not self.results.is_intact(slide_id, header)):
             return None
+        self._headers[slide_id] = header
         return FeatureFile(self.results.path(slide_id), header)
 
     def imported(self, *, verify: bool = True) -> dict[str, FeatureFile | None]:
@@ -52,23 +65,23 @@ class FeatureSet:
         found = {name: self.file(name, verify=verify) for name in stems(self.folder, ".h5")}
         return {(file and file.header.slide_id) or name: file for name, file in found.items()}
 
-    def account(self, records: list[SlideRecord], *, verify: bool = True) -> Account:
+    def account(self, records: list[SlideRecord], *, verify: bool = True) -> FeatureAccount:
         """Every slide of the cohort `records`, or every imported one."""
         if isinstance(self.recipe, ImportedRecipe):
             return self._account_for_imported(verify)
         tilings = [self.recipe.tiling, *(file.recipe for file in self._workspace.tilings().values())]
-        tiles = [tile_results(self._workspace.folder(tiling)) for tiling in tilings]
-        account = Account({}, {})
+        grids = [grid_results(self._workspace.folder(tiling)) for tiling in tilings]
+        account = FeatureAccount({}, {})
         for record in records:
             if file := self.file(record.slide_id, record, verify=verify):
                 account.files[record.slide_id] = file
             else:
                 failure = self.results.failure(record)
-                account.obstacles[record.slide_id] = _obstacle(failure) if failure else tiling_obstacle(tiles, record)
+                account.obstacles[record.slide_id] = _obstacle(failure) if failure else tiling_obstacle(grids, record)
         return account
 
-    def _account_for_imported(self, verify: bool) -> Account:
-        account = Account({}, {name: _obstacle(failure) for name, failure in self.results.failures().items()})
+    def _account_for_imported(self, verify: bool) -> FeatureAccount:
+        account = FeatureAccount({}, {name: _obstacle(failure) for name, failure in self.results.failures().items()})
         for slide_id, file in self.imported(verify=verify).items():
             if file:
                 account.files[slide_id] = file
@@ -84,12 +97,13 @@ def _obstacle(failure: Failure) -> Obstacle:
     return Obstacle(failure.reason, failure.may_pass)
 
 
-def tiling_obstacle(tilings: list[ResultFolder[TileHeader]], record: SlideRecord) -> Obstacle:
+def tiling_obstacle(tilings: list[ResultFolder[GridHeader]], record: SlideRecord) -> Obstacle:
+    """Why a slide has no features, going by the first of the tilings that has tried it."""
     if not record.paths[0]:
         return Obstacle("its record in the workspace is damaged; run `wsipipe tile` on it again", True)
-    for tiles in tilings:
-        if header := tiles.current(record):
+    for grids in tilings:
+        if header := grids.current(record):
             return Obstacle(NOT_EXTRACTED, True) if header.patch_count else Obstacle("it has no patches", False)
-        if failure := tiles.failure(record):
+        if failure := grids.failure(record):
             return _obstacle(failure)
     return Obstacle(NOT_EXTRACTED, True)

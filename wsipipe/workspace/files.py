@@ -17,6 +17,8 @@ FORMAT_VERSION = 2
 
 
 class Stored(msgspec.Struct, kw_only=True, frozen=True):
+    """The base of all that is kept as JSON."""
+
     format_version: int = FORMAT_VERSION
 
 
@@ -28,6 +30,7 @@ def _hidden_sibling(path: Path) -> Path:
 
 
 def remove(path: Path) -> None:
+    """Delete a file or a folder, if it is there."""
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     elif path.exists():
@@ -35,6 +38,7 @@ def remove(path: Path) -> None:
 
 
 def replace_folder(new: Path, path: Path) -> None:
+    """Rename `new` to `path`, and delete what was there."""
     old = _hidden_sibling(path)
     if path.exists():
         path.rename(old)
@@ -63,11 +67,13 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Write the file whole or not at all."""
     with atomic(path) as temporary:
         temporary.write_bytes(content)
 
 
 def write_json(path: Path, value: object) -> None:
+    """Write a Struct as indented JSON, whole or not at all."""
     write_bytes(path, msgspec.json.format(msgspec.json.encode(value), indent=1))
 
 
@@ -82,6 +88,7 @@ def decode(content: bytes, kind: type[T], path: Path) -> T | None:
 
 
 def read_json(path: Path, kind: type[T]) -> T | None:
+    """None if the file is missing or damaged. One from a newer format is an error."""
     try:
         with path.open("rb", buffering=0) as file:
             return decode(file.read(), kind, path)

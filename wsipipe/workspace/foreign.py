@@ -11,14 +11,16 @@ import h5py
 import numpy as np
 
 from wsipipe.errors import SlideError
-from wsipipe.reading import unreadable
 from wsipipe.recipes import ImportedRecipe
+from wsipipe.user_files import unreadable
 
 _FLOAT16 = np.finfo(np.float16)
 _STAMP_SIZE_UM, _STAMP_HISTORIC_STEP = 256.0, 224
 
 
-class Foreign(NamedTuple):
+class ForeignFeatures(NamedTuple):
+    """One file's content. `features` are float16 [N, width], and each of `places` is [N, 2]."""
+
     features: np.ndarray
     # "coords" in level-0 pixels, or "coords_um", or neither
     places: dict[str, np.ndarray]
@@ -121,14 +123,14 @@ def _as_float16(path: Path, features: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(_unbatched(features), np.float16)
 
 
-def read_foreign(path: Path, patches_path: Path | None) -> Foreign:
+def read_foreign(path: Path, patches_path: Path | None) -> ForeignFeatures:
     """`patches_path` is CLAM's file of coordinates for the slide, which alone states the patch size."""
     if path.suffix.lower() == ".pt":
-        return Foreign(_as_float16(path, _tensor(path)), {})
+        return ForeignFeatures(_as_float16(path, _tensor(path)), {})
     with _hdf5(path) as file:
         features = _as_float16(path, file["feats" if "feats" in file else "features"][()])
         if "coords" not in file:
-            return Foreign(features, {})
+            return ForeignFeatures(features, {})
         coords = _unbatched(np.asarray(file["coords"], float))
         if coords.shape != (len(features), 2) or not np.isfinite(coords).all():
             raise SlideError(
@@ -138,10 +140,10 @@ def read_foreign(path: Path, patches_path: Path | None) -> Foreign:
             stated = "tile_size_um" in file.attrs or "tile_size" in file.attrs
             historic = not stated and round(_step(coords) or 0) == _STAMP_HISTORIC_STEP
             scale = _STAMP_SIZE_UM / _STAMP_HISTORIC_STEP if historic else 1
-            return Foreign(features, {"coords_um": coords * scale}, patch_size_um=_stamp_size_um(file))
+            return ForeignFeatures(features, {"coords_um": coords * scale}, patch_size_um=_stamp_size_um(file))
         size_px = (
             _text(file["coords"].attrs.get("patch_size_level0")) or _clam_patch_size(patches_path) or _step(coords)
         )
-        return Foreign(
+        return ForeignFeatures(
             features, {"coords": coords.round().astype(np.int64)}, round(float(size_px)) if size_px else None
         )

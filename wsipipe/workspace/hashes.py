@@ -17,6 +17,7 @@ class _Hash(Stored, frozen=True):
 
 
 def remembered_hash(workspace: Workspace, path: Path) -> str:
+    """`whole_hash`, which is computed again only when the file's stamp has changed."""
     note, now = workspace.root / ".hashes" / f"{digest(path_hints(workspace, path)[0])}.json", stamp(path)
     if (known := read_json(note, _Hash)) and known.stamp == now:
         return known.hash

@@ -26,6 +26,8 @@ _HASH = re.compile(r"-[0-9a-f]{8}$")
 
 
 class RecipeFile(Stored, Generic[R], frozen=True):
+    """The recipe.json of a folder of grids or features."""
+
     recipe: R
     origin: Origin
     # The options with which `extract` last worked on this folder
@@ -47,34 +49,43 @@ class Workspace:
         return str(self.root)
 
     def create(self) -> None:
+        """Make the folder, if it is not there yet."""
         # The marker keeps a workspace's own pictures out of any search for slides.
         if not (marker := self.root / WORKSPACE_MARKER).exists():
             write_bytes(marker, b"")
 
     @cached_property
     def slides_folder(self) -> Path:
+        """Holds a record for each slide."""
         return self.root / "slides"
 
     @property
     def regions_folder(self) -> Path:
+        """Holds copies of the files given with --roi."""
         return self.root / "regions"
 
     def folder(self, recipe: TilingRecipe | AnyFeatureRecipe) -> Path:
+        """Holds the grids or the features that were made by this recipe."""
         return self.root / ("tiles" if isinstance(recipe, TilingRecipe) else "features") / recipe.name
 
     def patches_folder(self, recipe: TilingRecipe) -> Path:
+        """Holds the images of --export-patches."""
         return self.root / "patches" / recipe.name
 
     def model_folder(self, name: str) -> Path:
+        """Holds a model's weights, tables and report."""
         return self.root / "models" / as_system(name)
 
     def heatmaps_folder(self, model_name: str) -> Path:
+        """Holds the pictures and maps that this model drew."""
         return self.root / "heatmaps" / as_system(model_name)
 
     def predictions_folder(self, model_name: str) -> Path:
+        """Holds this model's score for each slide, and its reports on outside cohorts."""
         return self.root / "predictions" / as_system(model_name)
 
     def predictions_table(self, model_name: str) -> Path:
+        """The CSV of this model's current scores."""
         return self.root / "predictions" / as_system(f"{model_name}.csv")
 
     def declare(self, recipe: TilingRecipe | AnyFeatureRecipe, origin: Origin, **notes: Any) -> Path:
@@ -93,12 +104,15 @@ class Workspace:
         remove(self.folder(recipe) / _RECIPE_FILE)
 
     def tilings(self) -> dict[str, RecipeFile[TilingRecipe]]:
+        """By folder name."""
         return self._recipes("tiles", lambda path: read_json(path, RecipeFile[TilingRecipe]))
 
     def feature_sets(self) -> dict[str, RecipeFile[AnyFeatureRecipe]]:
+        """By folder name."""
         return self._recipes("features", lambda path: read_json(path, RecipeFile[AnyFeatureRecipe]))
 
     def models(self) -> list[str]:
+        """The names of the finished models."""
         files = (self.root / "models").glob("*/model.json")
         return sorted(name_as_text(file.parent.name) for file in files if not file.parent.name.startswith("."))
 

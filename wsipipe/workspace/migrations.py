@@ -11,7 +11,7 @@ from wsipipe.workspace.files import stems
 from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.models import ModelCard
 from wsipipe.workspace.records import SlideRecord
-from wsipipe.workspace.results import tile_results
+from wsipipe.workspace.result_folder import grid_results
 
 # Format 1 misread the colours of some files of these kinds, and left out scenes of others.
 MISREAD_SCANNERS = ("generic-tiff", "tiff", "ome-tiff", "ome-zarr")
@@ -21,12 +21,13 @@ def was_rewritten_after_damage(workspace: Workspace, record: SlideRecord, stamp:
     """Without a hash, the one change that can be told: a result met damaged tiles, and the file is newer than it."""
     damaged = []
     for tiling in workspace.root.glob("tiles/*"):
-        tiles = tile_results(tiling)
-        if tiling.is_dir() and (header := tiles.current(record)) and any("damaged" in doubt for doubt in header.doubts):
-            damaged.append(tiles.path(record.slide_id))
+        grids = grid_results(tiling)
+        if tiling.is_dir() and (header := grids.current(record)) and any("damaged" in doubt for doubt in header.doubts):
+            damaged.append(grids.path(record.slide_id))
     for declared in workspace.feature_sets().values():
         file = FeatureSet(workspace, declared.recipe).file(record.slide_id, record, verify=False)
-        damaged += [file.path] if file and file.header.damaged_patches else []
+        if file and file.header.damaged_patches:
+            damaged.append(file.path)
     return any(path.stat().st_mtime_ns < stamp[1] for path in damaged)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from wsipipe.errors import WsipipeError
+from wsipipe.errors import DamagedModelError
 from wsipipe.recipes import AnyFeatureRecipe
 from wsipipe.results import Calibration, Cohort, Comparison, EpochRecord, Evaluation, HeldOut, Plan, SiteAudit, Target
 from wsipipe.slides.fingerprint import whole_hash
@@ -28,9 +28,13 @@ class TrainingRecipe(Struct, frozen=True):
     seed: int
     group_by: str
     pool_patients: bool
+    # The name of a user's own class. It is never imported.
+    aggregator: str = ""
 
 
 class FoldResult(Stored, frozen=True):
+    """What one fold's training gave, beside its weights. `key` is the model's."""
+
     key: str
     calibration: Calibration | None
     held_out: HeldOut
@@ -38,6 +42,8 @@ class FoldResult(Stored, frozen=True):
 
 
 class ModelCard(Stored, frozen=True):
+    """model.json: how a model was made, from what, and what it said of the bags that it held out."""
+
     # Covers the recipe, the method's version, the folds, the labels, every slide's features and the encoder's weights.
     key: str
     features_key: str
@@ -57,10 +63,13 @@ class ModelCard(Stored, frozen=True):
 
     @property
     def held_out(self) -> list[HeldOut]:
+        """One for each fold of the plan."""
         return [result.held_out for result in self.results]
 
 
 class Metrics(Stored, frozen=True):
+    """metrics.json, of a model or of a labelled prediction."""
+
     # None for a labelled prediction
     splits: str | None
     evaluation: Evaluation
@@ -69,13 +78,17 @@ class Metrics(Stored, frozen=True):
 
 
 def fold_path(folder: Path, index: int) -> Path:
+    """The weights of the plan's fold at this index."""
     return folder / f"fold-{index}.safetensors"
 
 
 def read_card(folder: Path) -> ModelCard:
+    """Raises DamagedModelError if it is missing or damaged."""
     if card := read_json(folder / CARD_FILE, ModelCard):
         return card
-    raise WsipipeError(f"{folder / CARD_FILE} is missing or damaged. Copy the whole model folder again, or train anew.")
+    raise DamagedModelError(
+        f"{folder / CARD_FILE} is missing or damaged. Copy the whole model folder again, or train anew."
+    )
 
 
 class _Checksums(Stored, frozen=True):
@@ -83,6 +96,7 @@ class _Checksums(Stored, frozen=True):
 
 
 def files_of(card: ModelCard) -> list[str]:
+    """The names of all the files that make up a model."""
     folds = (fold_path(Path(), index).name for index in range(len(card.results)))
     return [CARD_FILE, METRICS_FILE, REPORT_FILE, NOVELTY_FILE, PREDICTIONS_FILE, SPLITS_FILE, EXCLUSIONS_FILE, *folds]
 
@@ -95,6 +109,7 @@ def write_checksums(folder: Path, names: list[str]) -> None:
 
 
 def has_checksums(folder: Path, names: list[str]) -> bool:
+    """Whether each of these files has one on record."""
     stored = read_json(folder / _CHECKSUMS_FILE, _Checksums)
     return bool(stored and stored.by_file.keys() >= set(names))
 

@@ -13,6 +13,8 @@ from wsipipe.workspace.layout import Workspace
 
 
 class Link(NamedTuple):
+    """A sheet's claim that the scan with this id and fingerprint is of this patient."""
+
     name: str
     fingerprint: str
     case_id: str
@@ -39,12 +41,14 @@ class Patients:
             self._by_name[id_key(name)][fingerprint] = self._by_content[fingerprint] = case_id
 
     def add(self, links: Iterable[Link]) -> None:
+        """Store those links that are news."""
         new = [link for link in links if self._by_name[id_key(link.name)].get(link.fingerprint) != link.case_id]
         if new:
             write_json(self._folder / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.json", _Links(new))
             self._learn(new)
 
     def of_scan(self, name: str, fingerprint: str) -> str | None:
+        """The scan's case_id, under this id or any other."""
         return self._by_name[id_key(name)].get(fingerprint) or self._by_content.get(fingerprint)
 
     def of_namesakes(self, name: str) -> list[str]:

@@ -4,14 +4,12 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
-from msgspec import Struct
-
 from wsipipe.names import file_name
 from wsipipe.recipes import digest
-from wsipipe.results import Bag
+from wsipipe.results import LabelledBag, Score
 from wsipipe.workspace.arrays import Header
 from wsipipe.workspace.files import Stored, read_json, stems
-from wsipipe.workspace.results import ResultFolder
+from wsipipe.workspace.result_folder import ResultFolder
 
 LOCALISATION_FILE = "localisation.csv"
 
@@ -19,18 +17,9 @@ LOCALISATION_FILE = "localisation.csv"
 Basis = Literal["held out", "new", "trained on"]
 
 
-class Score(Struct, frozen=True):
-    # The class probabilities, or one value or risk: the mean over `folds`
-    scores: list[float]
-    class_shares: tuple[float, ...]
-    # The standard deviation between the folds, of the predicted class's probability. None for one fold.
-    spread: float | None
-    # Above 1, the slide is unlike the training set.
-    novelty: float
-    folds: list[int]
-
-
 class Prediction(Stored, frozen=True):
+    """One slide's stored score. It holds for as long as `prediction_key` gives its `key`."""
+
     key: str
     model_key: str
     slide_id: str
@@ -38,27 +27,32 @@ class Prediction(Stored, frozen=True):
     basis: Basis
     score: Score
     # The slide's label and patient, where a sheet gave them
-    labelled: Bag | None
+    labelled: LabelledBag | None
     # The feature set, and the ids in it of the slides that were scored as one bag. Format 1 has neither.
     features: str = ""
     members: list[str] = []
 
 
 def prediction_key(model_key: str, folds: list[int], basis: Basis, feature_keys: list[str]) -> str:
+    """Covers all that a score depends on."""
     return digest(model_key, (folds, basis), feature_keys)
 
 
 class HeatmapHeader(Header, kw_only=True, frozen=True):
+    """Of a slide's stored attention [N] and evidence [N, classes or 1]."""
+
     prediction: Prediction
     # How well attention and evidence find annotated tumour, as AUCs over patches
     localisation: dict[str, float | None] = {}
 
 
 def heatmap_results(folder: Path) -> ResultFolder[HeatmapHeader]:
+    """Each heatmap has a picture and two exports beside its arrays."""
     return ResultFolder(folder, HeatmapHeader, companions=(".png", ".geojson", ".ome.zarr"))
 
 
 def prediction_path(folder: Path, slide_id: str) -> Path:
+    """`folder` is the model's folder of predictions."""
     return folder / "slides" / file_name(slide_id, ".json")
 
 

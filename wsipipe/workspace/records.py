@@ -1,4 +1,4 @@
-"""What the workspace knows of each slide, and of each slide's results."""
+"""What the workspace knows of each slide."""
 
 import os
 import re
@@ -9,7 +9,6 @@ import msgspec
 from wsipipe.names import as_system, file_name, name_as_text
 from wsipipe.recipes import digest
 from wsipipe.slides.fingerprint import Stamp
-from wsipipe.workspace.arrays import Header
 from wsipipe.workspace.files import FORMAT_VERSION, Stored, read_json, stems, write_json
 from wsipipe.workspace.layout import Workspace
 
@@ -20,6 +19,8 @@ _ESCAPED_BYTE = re.compile(rb"\\x([89a-f][0-9a-f])")
 
 
 class SlideFacts(msgspec.Struct, frozen=True):
+    """What a file says of itself. `bounds_px` are x, y, width and height of the scanned area at level 0."""
+
     scanner: str
     size_px: tuple[int, int]
     bounds_px: tuple[int, int, int, int]
@@ -35,6 +36,8 @@ PathHints = tuple[str, str]
 
 
 class SlideRecord(Stored, kw_only=True, frozen=True):
+    """Who a slide is, where it was last seen, and the resolution and regions that it was given."""
+
     slide_id: str
     fingerprint: str
     # Only hints: a slide is known by its content.
@@ -84,6 +87,7 @@ class SlideRecord(Stored, kw_only=True, frozen=True):
         return digest(name_as_text(folder.name), *self.inputs)
 
     def locate(self, workspace: Workspace) -> Path | None:
+        """The file, if it is still at one of its paths."""
         # A workspace that was copied together with its slides should use the copies.
         for hint in filter(None, reversed(self.paths)):
             for spelling in dict.fromkeys((as_system(hint), _with_raw_bytes(hint))):
@@ -94,10 +98,12 @@ class SlideRecord(Stored, kw_only=True, frozen=True):
 
 
 def without_id_suffix(slide_id: str) -> str:
+    """The id of the slide's file, less what was added to keep it apart from a namesake."""
     return _ID_SUFFIX.sub("", slide_id)
 
 
 def path_hints(workspace: Workspace, path: Path) -> PathHints:
+    """A path as text: absolute, and relative to the workspace."""
     return name_as_text(os.path.abspath(path)), name_as_text(os.path.relpath(path, workspace.root))  # noqa: PTH100
 
 
@@ -107,14 +113,17 @@ def _with_raw_bytes(hint: str) -> str:
 
 
 def record_path(workspace: Workspace, slide_id: str) -> Path:
+    """Where a slide's record is kept."""
     return workspace.slides_folder / file_name(slide_id, ".json")
 
 
 def read_record(workspace: Workspace, slide_id: str) -> SlideRecord | None:
+    """None if it is missing or damaged."""
     return read_json(record_path(workspace, slide_id), SlideRecord)
 
 
 def write_record(workspace: Workspace, record: SlideRecord) -> None:
+    """Store it in the current format."""
     write_json(record_path(workspace, record.slide_id), msgspec.structs.replace(record, format_version=FORMAT_VERSION))
 
 
@@ -128,30 +137,5 @@ def read_records(workspace: Workspace) -> list[SlideRecord]:
 
 
 def cohort_records(workspace: Workspace) -> list[SlideRecord]:
+    """The slides that were given to `tile`, in order of id."""
     return [record for record in read_records(workspace) if record.in_cohort]
-
-
-class TileHeader(Header, kw_only=True, frozen=True):
-    mpp: float
-    mpp_source: str
-    tissue_mm2: float
-    ink_mm2: float
-    blurred_patches: int
-    doubt: float
-    doubts: tuple[str, ...]
-    # How many of the first doubts are about the file, and not about its mask
-    file_doubt_count: int = 0
-
-
-class FeatureHeader(Header, kw_only=True, frozen=True):
-    fingerprint: str
-    width: int
-    weights_digest: str | None = None
-    damaged_patches: int = 0
-    # Set where imported coordinates are in microns, as `coords_um`
-    patch_size_um: float | None = None
-    # Device, precision, threads and library versions: recorded, and not part of the key
-    made_with: dict[str, str | int] = {}
-    # Of imported features, which have no record: the id, which a file name may cut short, and whether `train` uses them
-    slide_id: str = ""
-    in_cohort: bool = True

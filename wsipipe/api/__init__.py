@@ -1,0 +1,1 @@
+"""What only Python offers: models, features and encoders as objects."""

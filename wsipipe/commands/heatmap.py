@@ -1,0 +1,89 @@
+"""`wsipipe heatmap`: where a model looked, and what it saw there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from wsipipe.names import slide_id_of
+from wsipipe.recipes import ImportedRecipe
+from wsipipe.resources import cpu_allowance
+from wsipipe.settings import Config, HeatmapSettings, overlap_px
+from wsipipe.steps.annotation_files import AnnotationFolder
+from wsipipe.steps.context import Context, OwnAggregator, Places, SlidePaths, as_paths, command, require_gpu
+from wsipipe.steps.inference.drawing import Drawing
+from wsipipe.steps.inference.localisation import describe_localisation, write_localisation
+from wsipipe.steps.inference.model import find_model
+from wsipipe.steps.inference.placement import require_coordinates
+from wsipipe.steps.inference.scoring import Scoring
+from wsipipe.steps.inference.subject import Subject
+from wsipipe.steps.inference.verdicts import describe_scores
+from wsipipe.workspace.features import FeatureFile, FeatureSet
+from wsipipe.workspace.outcome import Outcome
+from wsipipe.workspace.predictions import LOCALISATION_FILE, heatmap_results
+from wsipipe.workspace.result_folder import rebuild
+
+
+@dataclass(frozen=True)
+class HeatmapArguments(HeatmapSettings, OwnAggregator, Places):
+    """What `heatmap` takes."""
+
+    slides: SlidePaths
+
+
+@command(HeatmapArguments, HeatmapSettings)
+def heatmap(settings: HeatmapArguments, context: Context) -> Outcome:
+    """Draw a model's attention and evidence over slide files or folders."""
+    space, config, _ = context
+    require_gpu(settings.gpu)
+    model = find_model(
+        space, config, settings.model, gpu=settings.gpu, threads=settings.threads, aggregator=settings.aggregator
+    )
+    model.require_aggregator()
+    scoring, paths = Scoring(space, model, settings.features), as_paths(settings.slides)
+    scoring.refuse_unusable(settings, ["weights", "roi", "overlap"])
+    annotations = AnnotationFolder(settings.annotations, "--annotations") if settings.annotations else None
+    _refuse_bags_without_coordinates(scoring, paths)
+    results = heatmap_results(space.heatmaps_folder(model.name))
+    outcome = Outcome(results.folder, next_command="wsipipe view")
+
+    # A pooled patient's slides may lie in several shards.
+    subjects = scoring.take_in(paths, None if model.card.cohort.pooled else settings.shard, settings, outcome)
+    subjects = scoring.gather(subjects, shard=settings.shard)
+    subjects = scoring.with_features(subjects, settings, config, outcome)
+    finer = _finer_features(scoring, subjects, settings, config, outcome)
+    subjects = [subject for subject in subjects if subject.slide_id not in outcome.failed]
+    drawing = Drawing(scoring, results, settings.picture_px, annotations)
+    drawn = drawing.draw_all(subjects, finer, settings.threads or cpu_allowance(), outcome)
+
+    where = results.path(drawn[0][0].slide_id, ".png") if len(drawn) == 1 else results.folder
+    describe_scores(
+        scoring, [(subject, header.prediction) for subject, header in drawn], f"Heatmaps in {where}", outcome
+    )
+    table = results.folder / LOCALISATION_FILE
+    if annotations or table.exists():
+        rebuild(results.folder, lambda: write_localisation(scoring, results.folder))
+    if annotations:
+        describe_localisation([header for _, header in drawn], table, outcome)
+    return outcome
+
+
+def _refuse_bags_without_coordinates(scoring: Scoring, paths: list[Path]) -> None:
+    """Such a bag may well have no slide either, and a missing slide would be the less useful complaint."""
+    for path in paths:
+        if not path.exists() and (file := scoring.stored(slide_id_of(path.name.removesuffix(".pt"))).file):
+            require_coordinates(file)
+
+
+def _finer_features(
+    scoring: Scoring, subjects: Sequence[Subject], settings: HeatmapSettings, config: Config, outcome: Outcome
+) -> dict[str, FeatureFile]:
+    recipe = scoring.features.recipe
+    if settings.overlap is None or isinstance(recipe, ImportedRecipe):
+        return {}
+    tiling = replace(recipe.tiling, overlap_px=overlap_px(settings.overlap, recipe.tiling.size_px))
+    recipe = replace(recipe, tiling=tiling)
+    slides, finer = [subject.slide for subject in subjects if subject.slide], FeatureSet(scoring.space, recipe)
+    scoring.extractor(recipe, settings, config).extract(slides, Outcome(finer.folder, failed=outcome.failed))
+    return {slide.slide_id: file for slide in slides if (file := finer.file(slide.slide_id, slide.record))}

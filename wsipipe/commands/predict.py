@@ -1,0 +1,103 @@
+"""`wsipipe predict`: score slides, and evaluate the scores if there are labels."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from wsipipe.cohort.labels import read_label_sheet
+from wsipipe.errors import UsageError
+from wsipipe.settings import PredictSettings
+from wsipipe.steps.context import Context, OwnAggregator, Places, SlidePaths, as_paths, command, existing, require_gpu
+from wsipipe.steps.inference.external import evaluate_predictions, read_labels
+from wsipipe.steps.inference.model import find_model
+from wsipipe.steps.inference.prediction_table import all_current, prediction_rows
+from wsipipe.steps.inference.scoring import Scoring
+from wsipipe.steps.inference.subject import Subject
+from wsipipe.steps.inference.verdicts import describe_scores
+from wsipipe.views.frames import data_frame
+from wsipipe.views.tables import Row, csv_text
+from wsipipe.workspace.batch import for_each_slide
+from wsipipe.workspace.files import write_bytes, write_json
+from wsipipe.workspace.outcome import Outcome
+from wsipipe.workspace.predictions import Prediction, prediction_path
+from wsipipe.workspace.result_folder import rebuild
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True)
+class PredictArguments(PredictSettings, OwnAggregator, Places):
+    """What `predict` takes."""
+
+    slides: SlidePaths = ()
+
+
+@dataclass(repr=False)
+class PredictOutcome(Outcome):
+    """What `predict` made."""
+
+    rows: list[Row] = field(default_factory=list)
+
+    @property
+    def predictions(self) -> "pandas.DataFrame":
+        """The table at `path`: this run's slides, and those of earlier runs that still hold."""
+        return data_frame(self.rows)
+
+
+@command(PredictArguments, PredictSettings)
+def predict(settings: PredictArguments, context: Context) -> PredictOutcome:
+    """Score slide files or folders, or else the model's imported features."""
+    space, config, _ = context
+    require_gpu(settings.gpu)
+    sheet_path = existing(settings.labels, "--labels") if settings.labels else None
+    model = find_model(
+        space, config, settings.model, gpu=settings.gpu, threads=settings.threads, aggregator=settings.aggregator
+    )
+    model.require_aggregator()
+    scoring, folder = Scoring(space, model, settings.features), space.predictions_folder(model.name)
+    scoring.refuse_unusable(settings, ["weights", "roi", "slide_mpp", "mpp_sheet"])
+    outcome = PredictOutcome(space.predictions_table(model.name), next_command="wsipipe view")
+
+    subjects = _subjects(scoring, as_paths(settings.slides), settings, outcome)
+    sheet = read_label_sheet(sheet_path, model.target) if sheet_path and subjects else None
+    labels = read_labels(scoring, sheet, subjects) if sheet else None
+    in_shard = scoring.with_features(scoring.gather(subjects, labels, settings.shard), settings, config, outcome)
+    scored = list(for_each_slide("Predicting", in_shard, lambda one: _score(scoring, one, folder, outcome), outcome))
+
+    def write_table_and_report() -> list[str]:
+        current = all_current(scoring, [prediction for _, prediction in scored])
+        outcome.rows = prediction_rows(model, current)
+        write_bytes(outcome.path, csv_text(outcome.rows).encode())
+        return evaluate_predictions(scoring, sheet, subjects, current, outcome.failed) if sheet and scored else []
+
+    space.create()
+    evaluation_lines = rebuild(folder / "slides", write_table_and_report)
+    describe_scores(scoring, scored, f"Predictions in {outcome.path}", outcome)
+    outcome.lines += evaluation_lines
+    return outcome
+
+
+def _subjects(scoring: Scoring, paths: list[Path], settings: PredictSettings, outcome: Outcome) -> list[Subject]:
+    if paths:
+        # Labels and pooled patients concern slides of other shards too.
+        shard = None if settings.labels or scoring.model.card.cohort.pooled else settings.shard
+        return scoring.take_in(paths, shard, settings, outcome)
+    imported = scoring.features.imported(verify=False) if scoring.features.is_imported else {}
+    if not imported:
+        raise UsageError(
+            "Name the slides to predict. For a model of imported features, import some or give --features."
+        )
+    return [scoring.stored(name) for name in imported]
+
+
+def _score(scoring: Scoring, subject: Subject, folder: Path, outcome: Outcome) -> Prediction:
+    earlier = subject.earlier
+    fresh = earlier if earlier and earlier.key == scoring.key(subject) else None
+    prediction = replace(fresh, labelled=subject.labelled) if fresh else scoring.predict(subject)
+    if prediction != earlier:
+        write_json(prediction_path(folder, subject.slide_id), prediction)
+    outcome.count(subject.slide_id, reused=bool(fresh))
+    return prediction

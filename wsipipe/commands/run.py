@@ -1,0 +1,82 @@
+"""`wsipipe run`: tile, extract, train and draw heatmaps in one go."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from wsipipe.commands.extract import extract
+from wsipipe.commands.heatmap import heatmap
+from wsipipe.commands.tile import tile
+from wsipipe.commands.train import train
+from wsipipe.errors import WsipipeError
+from wsipipe.settings import (
+    ExtractSettings,
+    RunSettings,
+    TileSettings,
+    TrainSettings,
+    option_names,
+)
+from wsipipe.steps.context import (
+    Context,
+    Places,
+    SlidePaths,
+    as_paths,
+    command,
+    require_gpu,
+)
+from wsipipe.steps.crossval.study import asked_hyperparameters, idle_settings, label_and_split, model_name
+from wsipipe.steps.labelling import find_sheet
+from wsipipe.workspace.features import Obstacle
+from wsipipe.workspace.layout import Workspace
+from wsipipe.workspace.outcome import Outcome
+from wsipipe.workspace.records import cohort_records
+
+
+@dataclass(frozen=True)
+class RunArguments(RunSettings, Places):
+    """What `run` takes."""
+
+    slides: SlidePaths
+
+
+@command(RunArguments, RunSettings)
+def run(arguments: RunArguments, context: Context) -> Outcome:
+    """Tile slide files or folders, extract, train and draw heatmaps."""
+    space, config, given = context
+    # Each command gets only the options that were given, so that its section of the config file holds.
+    for_tile, for_extract, for_train = (
+        {name: given[name] for name in option_names(kind) if name in given}
+        for kind in (TileSettings, ExtractSettings, TrainSettings)
+    )
+    extraction, training = config.settings(ExtractSettings, for_extract), config.settings(TrainSettings, for_train)
+    require_gpu(extraction.gpu or training.gpu)
+    asked_hyperparameters(training)
+    paths, name = as_paths(arguments.slides), model_name(training)
+    place: dict[str, Any] = {"workspace": space, "config": arguments.config}
+
+    tiled = tile(paths, **place, **for_tile)
+    if not (tiled.done or tiled.reused):
+        return tiled
+    _check_sheet(space, training, for_train, tiled.failed)
+    extracted = extract(**place, **for_extract, tiling=tiled.path.name)
+    if not (extracted.done or extracted.reused):
+        raise WsipipeError(f"No slide could be extracted. {next(iter(extracted.failed.values()), '')}")
+    if tiled.failed or extracted.failed:  # they are named at the end, and do not stop the run
+        for_train["skip_missing"] = True
+    trained = train(**place, **for_train, features=extracted.path.name)
+    drawn = heatmap(
+        paths, **place, model=name, gpu=extraction.gpu, threads=training.threads, weights=extraction.weights
+    )
+
+    lines = [*tiled.lines, *extracted.lines, *trained.lines, *drawn.lines]
+    failed = drawn.failed | extracted.failed | tiled.failed
+    return Outcome(trained.path, lines, drawn.done, drawn.reused, failed, drawn.next_command)
+
+
+def _check_sheet(space: Workspace, settings: TrainSettings, given: dict[str, Any], failed: dict[str, str]) -> None:
+    """A mistake in the sheet should show now, and not after hours of extraction."""
+    records = cohort_records(space)
+    usable = {record.slide_id: record.fingerprint for record in records if record.slide_id not in failed}
+    obstacles = {slide_id: Obstacle(reason, is_waiting=False) for slide_id, reason in failed.items()}
+    sheet = find_sheet(space, settings, records)
+    cohort, plan = label_and_split(sheet, settings, usable, obstacles)
+    idle_settings(sheet, cohort, plan, settings, given)

@@ -1,1 +1,0 @@
-"""Ways to turn a bag of tile embeddings into one output."""

@@ -1,0 +1,1 @@
+"""The networks: one file for each aggregator, and the parts that go before them."""

@@ -1,0 +1,145 @@
+"""What is predicted: classes, a number or survival. A task is built from the training targets alone."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from wsipipe.mil.config import Hyperparameters
+
+
+class Objective(nn.Module, ABC):
+    """Outputs are [B, outputs]. In the target's units they are `centre + spread * output`."""
+
+    centre = 0.0
+    spread = 1.0
+
+    def __init__(self, targets: np.ndarray, class_count: int, hp: Hyperparameters) -> None:
+        super().__init__()
+
+    @staticmethod
+    def directions(class_count: int) -> Tensor:
+        """The ways [K, outputs] in which finding one kind of patch can move the output."""
+        return torch.tensor([[1.0], [-1.0]])
+
+    @staticmethod
+    def encode(targets: np.ndarray) -> Tensor:
+        """The targets as the tensor that `loss` takes."""
+        return torch.tensor(targets, dtype=torch.float32)
+
+    @abstractmethod
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The loss of each bag, [B]."""
+
+    def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """What the network descends on, where that differs from what it is judged by."""
+        return self.loss(outputs, targets)
+
+    @abstractmethod
+    def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The share of pairs of bags that are put in the right order. NaN if no pair has an order."""
+
+
+def concordance(values: Tensor, should_exceed: Tensor) -> Tensor:
+    """Of the pairs (i, j) marked in `should_exceed`, the share with values[i] > values[j]. A tie counts half."""
+    difference = values[:, None] - values
+    return (difference.sign()[should_exceed].mean() + 1) / 2 if values.isfinite().all() else torch.tensor(torch.nan)
+
+
+class Classification(Objective):
+    """Cross-entropy. Targets are class indices, and outputs are logits."""
+
+    weights: Tensor
+
+    def __init__(self, targets: np.ndarray, class_count: int, hp: Hyperparameters) -> None:
+        super().__init__(targets, class_count, hp)
+        self.smoothing = hp.label_smoothing
+        counts = np.bincount(targets, minlength=class_count).clip(min=1)
+        weights = len(targets) / (class_count * counts) if hp.balance_classes else np.ones(class_count)
+        self.register_buffer("weights", torch.tensor(weights, dtype=torch.float32))
+
+    @staticmethod
+    def directions(class_count: int) -> Tensor:
+        """One for each class: [classes, classes]."""
+        return torch.eye(class_count)
+
+    @staticmethod
+    def encode(targets: np.ndarray) -> Tensor:
+        """The class indices as int64."""
+        return torch.tensor(targets, dtype=torch.int64)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The cross-entropy [B], weighted by class."""
+        return functional.cross_entropy(outputs, targets, self.weights, reduction="none")
+
+    def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """As `loss`, with smoothed labels."""
+        smoothed = functional.cross_entropy(outputs, targets, reduction="none", label_smoothing=self.smoothing)
+        return self.weights[targets] * smoothed
+
+    def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The mean one-against-rest AUC of the classes that are present."""
+        ranked = outputs.double().log_softmax(1)
+        members = {int(c): targets == c for c in targets.unique()}
+        return torch.stack([concordance(ranked[:, c], has[:, None] & ~has) for c, has in members.items()]).mean()
+
+
+class Regression(Objective):
+    """A number, learnt in standard deviations of the training targets."""
+
+    def __init__(self, targets: np.ndarray, class_count: int, hp: Hyperparameters) -> None:
+        super().__init__(targets, class_count, hp)
+        self.centre, self.spread = float(targets.mean()), float(targets.std()) or 1.0
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The Huber loss [B]."""
+        return functional.huber_loss(outputs[:, 0], (targets - self.centre) / self.spread, reduction="none", delta=2.0)
+
+    def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The concordance of the outputs with the values."""
+        return concordance(outputs[:, 0], targets[:, None] > targets)
+
+
+class Survival(Objective):
+    """Discrete-time hazards: logit(hazard in bin k) = baseline[k] + risk. Targets are (time, event observed).
+
+    The baseline is the training life table, so a risk of 0 is a typical training patient in every fold.
+    """
+
+    edges: Tensor
+    baseline: Tensor
+
+    def __init__(self, targets: np.ndarray, class_count: int, hp: Hyperparameters) -> None:
+        super().__init__(targets, class_count, hp)
+        event_times = targets[targets[:, 1] > 0, 0] if targets[:, 1].any() else targets[:, 0]
+        edges = np.unique(np.quantile(event_times, np.arange(1, hp.time_bins) / hp.time_bins))
+        self.register_buffer("edges", self.encode(edges))
+        died, survived = self._exposure(self.encode(targets))
+        self.register_buffer("baseline", ((died.sum(0) + 0.5) / (survived.sum(0) + 0.5)).log())
+
+    def _exposure(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Whether each patient died in, or was last seen alive in or after, each bin: two of [B, bins]."""
+        last = torch.bucketize(targets[:, 0].contiguous(), self.edges)[:, None]
+        bins = torch.arange(len(self.edges) + 1, device=targets.device)
+        died = (bins == last) & (targets[:, 1:] > 0)
+        return died, (bins <= last) & ~died
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The negative log-likelihood [B] of each bag's time and event."""
+        died, survived = self._exposure(targets)
+        hazard = self.baseline + outputs
+        return -(died * functional.logsigmoid(hazard) + survived * functional.logsigmoid(-hazard)).sum(1)
+
+    def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Harrell's C-index."""
+        time, event = targets.T
+        return concordance(outputs[:, 0], (time[:, None] < time) & (event[:, None] > 0))
+
+
+OBJECTIVES: dict[str, type[Objective]] = {
+    "classification": Classification,
+    "regression": Regression,
+    "survival": Survival,
+}

@@ -1,0 +1,1 @@
+"""Reads many windows of a level quickly."""

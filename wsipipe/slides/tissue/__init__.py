@@ -1,0 +1,1 @@
+"""Finds tissue and ink, and applies the regions that users draw."""

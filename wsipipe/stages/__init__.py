@@ -1,1 +1,0 @@
-"""One module a command. The only code that joins the other packages."""

@@ -1,0 +1,1 @@
+"""Metrics, intervals, calibration, survival and the site audit. It reads no file."""

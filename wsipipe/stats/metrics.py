@@ -1,0 +1,151 @@
+"""Metrics under many weightings at once: each takes weights [K, rows] and gives K values, NaN where undefined."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from wsipipe.results import Task, decide
+from wsipipe.stats.bootstrap import Statistics
+from wsipipe.stats.scored_rows import ScoredRows
+from wsipipe.stats.survival import concordance
+
+CALIBRATION_BINS = 10
+
+
+def statistics_by_fold(task: Task, repeats: Sequence[ScoredRows]) -> Statistics:
+    """The task's metrics as a function of the weights. Each is [K, folds of all repeats]."""
+    folds = [(members, _STATISTICS[task](rows[members])) for rows in repeats for members in rows.fold_members()]
+
+    def compute(weights: np.ndarray) -> dict[str, np.ndarray]:
+        results = [of_fold(weights.take(members, axis=1)) for members, of_fold in folds]
+        return {name: np.stack([result[name] for result in results], axis=1) for name in results[0]}
+
+    return compute
+
+
+def metrics(task: Task, repeats: Sequence[ScoredRows]) -> dict[str, float | None]:
+    """Each metric's mean over the folds that define it."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        results = statistics_by_fold(task, repeats)(np.ones((1, len(repeats[0]))))
+    finite = {name: by_fold[np.isfinite(by_fold)] for name, by_fold in results.items()}
+    return {name: float(values.mean()) if len(values) else None for name, values in finite.items()}
+
+
+class Ranking:
+    """Rows from the highest score to the lowest, sorted once for all weightings."""
+
+    def __init__(self, scores: np.ndarray) -> None:
+        self._order = np.argsort(-scores)
+        _, self._distinct_rank, ties = np.unique(-scores, return_inverse=True, return_counts=True)
+        self._ends = np.cumsum(ties) - 1
+
+    def at_or_above(self, weights: np.ndarray) -> np.ndarray:
+        """[K, 1 + distinct scores]: 0, then the weight at or above each score."""
+        totals = np.zeros((len(weights), len(self._ends) + 1))
+        totals[:, 1:] = weights.take(self._order, axis=1).cumsum(1).take(self._ends, axis=1)
+        return totals
+
+    def ranks(self, weights: np.ndarray) -> np.ndarray:
+        """[K, rows]: the weight that scores above each row, counting ties by half."""
+        totals = self.at_or_above(weights)
+        return (totals[:, 1:] + totals[:, :-1]).take(self._distinct_rank, axis=1) / 2
+
+
+def binary_auc(scores: np.ndarray, positive: np.ndarray) -> float | None:
+    """Of scores [N] against a mask [N]. None unless both kinds occur."""
+    if positive.all() or not positive.any():
+        return None
+    ranks = Ranking(scores).ranks(np.ones((1, len(scores))))[0]
+    return float(0.5 + (ranks[~positive].mean() - ranks[positive].mean()) / len(scores))
+
+
+def scored_classes(rows: ScoredRows) -> list[int]:
+    """The positive class of two, or else every class that occurs."""
+    return [1] if rows.scores.shape[1] == 2 else np.unique(rows.value).astype(int).tolist()
+
+
+def confidence_bins(rows: ScoredRows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The probability of the positive class (of more than two: the likeliest), whether it is right, and its bin."""
+    claimed = np.ones(len(rows), dtype=int) if rows.scores.shape[1] == 2 else rows.scores.argmax(1)
+    probability = rows.scores[np.arange(len(rows)), claimed]
+    bins = np.minimum((probability * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
+    return probability, rows.value == claimed, bins
+
+
+def _classification(rows: ScoredRows) -> Statistics:
+    one_hot = np.eye(rows.scores.shape[1])
+    truth, called = one_hot[rows.value.astype(int)], one_hot[decide(rows.scores, rows.class_shares)]
+    scored, present = scored_classes(rows), np.flatnonzero(truth.any(0))
+    rankings = [Ranking(rows.scores[:, index]) for index in scored]
+    squared_error = ((rows.scores - truth) ** 2).sum(1) / (2 if len(one_hot) == 2 else 1)
+    probability, right, bins = confidence_bins(rows)
+    gaps = np.eye(CALIBRATION_BINS)[bins] * (probability - right)[:, None]
+
+    def compute(weights: np.ndarray) -> dict[str, np.ndarray]:
+        areas, precisions = [], []
+        for index, ranking in zip(scored, rankings, strict=True):
+            hits, calls = ranking.at_or_above(weights * truth[:, index]), ranking.at_or_above(weights)
+            alarms, gained = calls - hits, np.diff(hits)
+            outranking = (gained * (alarms[:, 1:] + alarms[:, :-1])).sum(1) / 2
+            areas.append(1 - outranking / (hits[:, -1] * alarms[:, -1]))
+            precisions.append((gained * hits[:, 1:] / calls[:, 1:]).sum(1) / hits[:, -1])
+        total, actual, predicted = weights.sum(1), weights @ truth, weights @ called
+        correct = weights @ (truth * called)
+        recall = correct / actual
+        if_two_classes = 1 if len(present) > 1 else np.nan
+        return {
+            "auc": np.mean(areas, axis=0) * if_two_classes,
+            "balanced_accuracy": recall[:, present].mean(1) * if_two_classes,
+            "sensitivity": recall[:, scored].mean(1),
+            "specificity": (1 - (predicted - correct) / (weights @ (1 - truth)))[:, scored].mean(1),
+            "f1": (2 * correct / (actual + predicted))[:, scored].mean(1) * if_two_classes,
+            "accuracy": correct.sum(1) / total,
+            "average_precision": np.mean(precisions, axis=0) * if_two_classes,
+            "brier": weights @ squared_error / total,
+            "ece": np.abs(weights @ gaps).sum(1) / total,
+        }
+
+    return compute
+
+
+def _centred(values: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    deviations = values - (shares * values).sum(1, keepdims=True)
+    return np.where(np.abs(deviations) > 1e-12 * np.abs(values), deviations, 0)  # a constant must have no variance
+
+
+def _correlation(first: np.ndarray, second: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    first, second = _centred(first, shares), _centred(second, shares)
+    return (shares * first * second).sum(1) / np.sqrt((shares * first**2).sum(1) * (shares * second**2).sum(1))
+
+
+def _regression(rows: ScoredRows) -> Statistics:
+    predicted = rows.scores[:, 0]
+    errors = predicted - rows.value
+    true_ranking, predicted_ranking = Ranking(rows.value), Ranking(predicted)
+
+    def compute(weights: np.ndarray) -> dict[str, np.ndarray]:
+        shares = weights / weights.sum(1, keepdims=True)
+        mean_square = shares @ errors**2
+        return {
+            "r2": 1 - mean_square / (shares * _centred(rows.value, shares) ** 2).sum(1),
+            "mae": shares @ np.abs(errors),
+            "rmse": np.sqrt(mean_square),
+            "pearson": _correlation(rows.value, predicted, shares),
+            "spearman": _correlation(true_ranking.ranks(weights), predicted_ranking.ranks(weights), shares),
+        }
+
+    return compute
+
+
+def _survival(rows: ScoredRows) -> Statistics:
+    pairs = concordance(rows.value, rows.event, rows.scores[:, 0])
+
+    def compute(weights: np.ndarray) -> dict[str, np.ndarray]:
+        concordant, comparable = pairs(weights)
+        of_events = weights[:, rows.event]
+        return {"c_index": (of_events * concordant).sum(1) / (of_events * comparable).sum(1)}
+
+    return compute
+
+
+_STATISTICS = {"classification": _classification, "regression": _regression, "survival": _survival}

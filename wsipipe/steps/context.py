@@ -1,0 +1,110 @@
+"""How every command turns its arguments into settings, a workspace and paths."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, ParamSpec, TypeVar, get_type_hints
+
+from wsipipe.errors import WsipipeError
+from wsipipe.settings import AggregatorClass, Config, PathLike, Settings, describe_options, option_names, require_known
+from wsipipe.workspace.layout import Workspace
+
+P = ParamSpec("P")
+A = TypeVar("A")
+R = TypeVar("R")
+
+SlidePaths = PathLike | Iterable[PathLike]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Places:
+    """The arguments that every command takes."""
+
+    workspace: PathLike | None = None
+    config: PathLike | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnAggregator:
+    """The argument of commands that run a model, which only Python can give."""
+
+    aggregator: AggregatorClass | None = None
+
+
+class Context(NamedTuple):
+    """Where a command runs. `given` holds the options that its caller set, as against the config file."""
+
+    space: Workspace
+    config: Config
+    given: dict[str, Any]
+
+
+def command(
+    arguments: Callable[P, A], settings: type[Settings]
+) -> Callable[[Callable[[A, Context], R]], Callable[P, R]]:
+    """Give a command the signature of `arguments`, a dataclass that extends `settings`.
+
+    Editors and type checkers then see each option as a keyword. The command gets them checked, and filled in from the
+    config file.
+    """
+    options = option_names(settings)
+
+    def decorate(body: Callable[[A, Context], R]) -> Callable[P, R]:
+        signature = _plain_signature(arguments, returns=inspect.signature(body).return_annotation)
+
+        @functools.wraps(body)
+        def call(*positional: P.args, **keywords: P.kwargs) -> R:
+            require_known(keywords, list(signature.parameters))
+            passed = signature.bind(*positional, **keywords).arguments
+            given = {name: value for name, value in passed.items() if name in options and value is not None}
+            others = {name: value for name, value in passed.items() if name not in options}
+            space, config = open_workspace(others.get("workspace"), others.get("config"))
+            build: Callable[..., A] = arguments
+            return body(build(**asdict(config.settings(settings, given)), **others), Context(space, config, given))
+
+        call.__signature__ = signature  # type: ignore[attr-defined]
+        call.__annotations__ = {name: parameter.annotation for name, parameter in signature.parameters.items()}
+        call.__annotations__["return"] = signature.return_annotation
+        call.__doc__ = f"{inspect.getdoc(body)}\n\n{describe_options(settings)}"
+        return call
+
+    return decorate
+
+
+def _plain_signature(arguments: Callable[..., object], returns: object) -> inspect.Signature:
+    """Without the ranges and help that the annotations carry, which would bury the types in a tooltip."""
+    types = get_type_hints(arguments)
+    parameters = inspect.signature(arguments).parameters.values()
+    plain = [parameter.replace(annotation=types[parameter.name]) for parameter in parameters]
+    return inspect.Signature(plain, return_annotation=returns)
+
+
+def open_workspace(workspace: PathLike | None, config: PathLike | None) -> tuple[Workspace, Config]:
+    """The workspace that is named, or else the config file's or the default one."""
+    loaded = Config(config)
+    return Workspace(workspace or loaded.workspace), loaded
+
+
+def as_paths(slides: SlidePaths) -> list[Path]:
+    """One path or many, as a list."""
+    listed = [slides] if isinstance(slides, str | os.PathLike) else slides
+    return [Path(path).expanduser() for path in listed]
+
+
+def existing(path: PathLike, flag: str, *, folder: bool = False) -> Path:
+    """The file or folder that an option names. The error for a missing one names `flag`."""
+    found = Path(path).expanduser()
+    if not (found.is_dir() if folder else found.is_file()):
+        raise WsipipeError(f"{flag} {path}: there is no such {'folder' if folder else 'file'}. Check the path.")
+    return found
+
+
+def require_gpu(wanted: bool) -> None:
+    """Refuse --gpu at once where there is none. With a driver at hand, torch need not be imported yet."""
+    if wanted and not Path("/dev/nvidiactl").exists():
+        from wsipipe.steps.devices import find_devices
+
+        find_devices(gpu=True)

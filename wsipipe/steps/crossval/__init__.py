@@ -1,0 +1,1 @@
+"""From features and labels to a model's folder."""

@@ -1,0 +1,101 @@
+"""Trains a study, and puts the finished model in its folder in one move."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from wsipipe.errors import WsipipeError
+from wsipipe.recipes import differences
+from wsipipe.results import Cohort
+from wsipipe.settings import TrainSettings
+from wsipipe.steps.crossval.model_folder import (
+    keep_earlier,
+    renew_comparisons_with,
+    with_sources,
+    write_findings,
+)
+from wsipipe.steps.crossval.study import Study, memory_budget_bytes
+from wsipipe.version import VERSION
+from wsipipe.workspace.files import atomic, read_json, remove, write_bytes
+from wsipipe.workspace.inventory import Inventory
+from wsipipe.workspace.models import (
+    CARD_FILE,
+    NOVELTY_FILE,
+    Metrics,
+    ModelCard,
+    files_of,
+    fold_path,
+    write_checksums,
+)
+from wsipipe.workspace.outcome import Outcome, some_of
+from wsipipe.workspace.patients import Link, Patients
+from wsipipe.workspace.retiring import retire_results_of_model
+
+_VALUES_FOR_THREADS = 2**18  # on smaller bags, waking a second thread costs more than it saves
+
+
+def require_replaceable(folder: Path, old: ModelCard | None, study: Study, settings: TrainSettings) -> None:
+    """Without --overwrite, a finished model gives way only to one with the same settings."""
+    if old is None or old.key == study.key or settings.overwrite:
+        return
+    if changes := list(differences(old.recipe, study.recipe)):
+        raise WsipipeError(
+            f"{folder} holds a finished model with other settings: {some_of(changes)}. "
+            "Give the new one a --name, or add --overwrite."
+        )
+
+
+def train_and_store(
+    inventory: Inventory, name: str, study: Study, settings: TrainSettings, outcome: Outcome
+) -> Metrics:
+    """Train the folds that are not there yet, write the model to `outcome.path`, and retire what it replaces."""
+    # Only now is torch needed, so that a run with nothing to do is quick.
+    import safetensors.numpy
+
+    from wsipipe.stats.novelty import fit_novelty
+    from wsipipe.steps.crossval.folds import Training
+    from wsipipe.steps.devices import find_devices, torch_threads
+    from wsipipe.workspace.fold_files import write_fold
+
+    space, folder, cohort = inventory.space, outcome.path, study.cohort
+    checkpoints = folder.with_name(f".{folder.name}-{study.key[:8]}.tmp")
+    values = sum(file.header.patch_count * file.header.width for files in study.files for file in files)
+    has_small_bags = values < _VALUES_FOR_THREADS * len(study.files)
+    with torch_threads(settings.threads or (1 if has_small_bags else None)):
+        training = Training(study, memory_budget_bytes(settings), find_devices(settings.gpu)[0])
+        folds, means = training.run(None if study.aggregator else checkpoints, folder), training.mean_features()
+    card = ModelCard(
+        key=study.key,
+        features_key=study.features_key,
+        wsipipe_version=VERSION,
+        recipe=study.recipe,
+        weights_digest=study.weights_digest,
+        width=study.files[0][0].header.width,
+        cohort=cohort,
+        plan=study.plan,
+        results=[result for _, result in folds],
+    )
+    learnt = sorted({bag for fold in study.plan.folds for bag in (*fold.train, *fold.val)})
+    reference = fit_novelty(means[learnt], [cohort.bags[bag].group for bag in learnt])
+    with atomic(folder) as new:
+        for index, fold in enumerate(folds):
+            write_fold(fold_path(new, index), *fold)
+        write_bytes(new / NOVELTY_FILE, safetensors.numpy.save(reference))
+        metrics = write_findings(inventory, new, name, with_sources(card, space, study), means)
+        write_checksums(new, files_of(card))
+        old = read_json(folder / CARD_FILE, ModelCard)
+        require_replaceable(folder, old, study, settings)  # another run may have finished meanwhile
+        if not settings.overwrite or (old and old.key == study.key):
+            keep_earlier(folder, new, study.key, outcome)
+    remove(checkpoints)
+    Patients(space).add(_links(cohort))
+    if old is None or old.key != study.key:
+        if retire_results_of_model(space, name, study.key):
+            outcome.lines.append("The earlier model's predictions and heatmaps are in .replaced in their folders.")
+        renew_comparisons_with(inventory, name)
+    return metrics
+
+
+def _links(cohort: Cohort) -> Iterator[Link]:
+    for bag in cohort.bags:
+        if not bag.case_is_assumed:
+            yield from (Link(*slide, bag.case_id) for slide in zip(bag.slide_ids, bag.fingerprints, strict=True))

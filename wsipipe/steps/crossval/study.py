@@ -1,0 +1,222 @@
+"""Turns `train`'s settings into a labelled cohort and its folds. Nothing here needs torch."""
+
+import math
+import re
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from wsipipe.cohort.labels import NO_FEATURES, load_cohort
+from wsipipe.cohort.matching import NO_ROW
+from wsipipe.cohort.splits import plan_folds
+from wsipipe.diagnoses import is_benign
+from wsipipe.errors import UsageError, WsipipeError
+from wsipipe.mil.config import CUSTOM, TRAINING_VERSION, Hyperparameters, resolve, unused
+from wsipipe.mil.memory import within_budget
+from wsipipe.recipes import digest, same_weights
+from wsipipe.resources import cpu_allowance, memory_allowance_bytes
+from wsipipe.results import Cohort, Plan, Target, counted
+from wsipipe.settings import AggregatorClass, Config, TrainSettings
+from wsipipe.steps.labelling import find_sheet, target_of
+from wsipipe.steps.selection import choose_features, extract_command
+from wsipipe.workspace.copies import identities
+from wsipipe.workspace.features import NOT_EXTRACTED, FeatureAccount, FeatureFile, FeatureSet, Obstacle, features_key
+from wsipipe.workspace.freshness import check_slides
+from wsipipe.workspace.headers import FeatureHeader
+from wsipipe.workspace.layout import Workspace
+from wsipipe.workspace.migrations import training_version_of
+from wsipipe.workspace.models import (
+    ModelCard,
+    TrainingRecipe,
+)
+from wsipipe.workspace.outcome import Outcome, some_of
+from wsipipe.workspace.records import SlideRecord, cohort_records
+
+_FOR_PREDICTION = "imported for prediction; import it with --join to train on it"
+
+
+class Study(NamedTuple):
+    """All that decides a model. Two studies with one `key` give the same model."""
+
+    key: str
+    features_key: str
+    recipe: TrainingRecipe
+    cohort: Cohort
+    plan: Plan
+    # For each bag of the cohort
+    files: list[list[FeatureFile]]
+    weights_digest: str | None
+    sheet: Path
+    notes: list[str]
+    aggregator: AggregatorClass | None
+
+
+def memory_budget_bytes(settings: TrainSettings) -> int:
+    """--memory-gb, or half of what the job may use."""
+    return int(settings.memory_gb * 1e9) if settings.memory_gb else memory_allowance_bytes() // 2
+
+
+def _keeps_its_positive_class(target: Target, earlier_classes: tuple[str, ...]) -> bool:
+    """A better guess must not flip a stored model, unless that one took the benign class for the positive one."""
+    is_flipped = len(earlier_classes) == 2 and target.classes == earlier_classes[::-1]
+    return is_flipped and target.positive is None and not is_benign(earlier_classes[1])
+
+
+def label_and_split(
+    sheet: Path,
+    settings: TrainSettings,
+    fingerprints: Mapping[str, str],
+    obstacles: Mapping[str, Obstacle],
+    remedy: str = "",
+    earlier_classes: tuple[str, ...] = (),
+) -> tuple[Cohort, Plan]:
+    """`remedy` is the command that makes missing features."""
+    reasons = {slide_id: obstacle.reason for slide_id, obstacle in obstacles.items()}
+    cohort = load_cohort(sheet, target_of(settings), fingerprints, reasons, pool_patients=settings.pool_patients)
+    if _keeps_its_positive_class(cohort.target, earlier_classes):
+        target = msgspec.structs.replace(cohort.target, classes=earlier_classes)
+        cohort = load_cohort(sheet, target, fingerprints, reasons, pool_patients=settings.pool_patients)
+    waiting = [
+        left.name if left.detail == NOT_EXTRACTED else f"{left.name} ({left.detail})"
+        for left in cohort.exclusions
+        if left.reason == NO_FEATURES and obstacles[left.name].is_waiting
+    ]
+    if waiting and not settings.skip_missing:
+        raise WsipipeError(
+            f"{sheet}: there are no features yet for {counted(len(waiting), 'labelled slide')}: {some_of(waiting)}. "
+            f"Run `{remedy}`, or add --skip-missing to train without them."
+        )
+    if settings.pool_patients and all(bag.case_is_assumed for bag in cohort.bags):
+        raise UsageError(f"--pool-patients needs patients, and {sheet} names none. Add a case_id column.")
+    # Slides that were imported for prediction are no part of the study, unless its sheet labels them.
+    exclusions = (
+        left for left in cohort.exclusions if (left.reason, reasons.get(left.name)) != (NO_ROW, _FOR_PREDICTION)
+    )
+    cohort = msgspec.structs.replace(cohort, exclusions=tuple(exclusions))
+    return cohort, plan_folds(cohort, settings.folds, settings.repeats, settings.group_by, settings.seed)
+
+
+def idle_settings(
+    sheet: Path,
+    cohort: Cohort,
+    plan: Plan,
+    settings: TrainSettings,
+    flags: Mapping[str, Any],
+    aggregator: AggregatorClass | None = None,
+) -> list[str]:
+    """A flag that can do nothing is refused. A config file serves many runs, so its idle settings are only named."""
+    has_own_split = plan.grouped_by == "split"
+    if has_own_split and flags.get("folds") is not None:
+        raise UsageError(f"--folds does not go with the split column of {sheet}. Leave out one or the other.")
+    idle = settings.set.keys() & unused(asked_hyperparameters(settings, aggregator), cohort.target.task)
+    if (given := flags.get("set")) and given.keys() <= idle:
+        raise UsageError(f"--set {', '.join(given)} does nothing in this model and task. See docs/methods.md.")
+    has_idle_folds = has_own_split and settings.folds != TrainSettings().folds
+    return sorted(idle) + (["folds"] if has_idle_folds else [])
+
+
+def _training_features(features: FeatureSet, records: list[SlideRecord]) -> tuple[FeatureAccount, dict[str, str]]:
+    """The cohort's features, and what each slide that has them is known by."""
+    files, obstacles = features.account(records)
+    obstacles |= {name: Obstacle(_FOR_PREDICTION, False) for name, file in files.items() if not file.header.in_cohort}
+    files = {name: file for name, file in files.items() if file.header.in_cohort}
+    by_record = {} if features.is_imported else identities(records)
+    fingerprints = {name: by_record.get(name, file.header.fingerprint) for name, file in files.items()}
+    return FeatureAccount(files, obstacles), fingerprints
+
+
+def plan_study(
+    space: Workspace,
+    settings: TrainSettings,
+    config: Config,
+    earlier: ModelCard | None,
+    aggregator: AggregatorClass | None,
+) -> Study:
+    """`earlier` is the stored model of this name, whose key is kept if it is the same model."""
+    asked_for = asked_hyperparameters(settings, aggregator)
+    features, records = FeatureSet(space, choose_features(space, settings.features, config)), cohort_records(space)
+    sheet, checking = find_sheet(space, settings, records), Outcome(space.root)
+    if not features.is_imported:
+        checked = check_slides(space, records, checking, settings.threads or cpu_allowance())
+        records = [slide.record for slide in checked]
+    (files, obstacles), fingerprints = _training_features(features, records)
+    checking.name_all("Unreadable just now, so their stored features were used", sorted(checking.failed.keys() & files))
+
+    remedy = extract_command(space.feature_sets()[features.recipe.name])
+    was_guessed = earlier and earlier.recipe.target.positive is None
+    earlier_classes = earlier.cohort.target.classes if earlier and was_guessed else ()
+    cohort, plan = label_and_split(sheet, settings, fingerprints, obstacles, remedy, earlier_classes)
+    bags = [[files[slide_id] for slide_id in bag.slide_ids] for bag in cohort.bags]
+    headers = [file.header for bag in bags for file in bag]
+    weights_digest = _one_weights_digest(headers, features.folder)
+
+    affordable = _within_memory(asked_for, bags, settings)
+    if affordable != asked_for:
+        checking.lines.append(f"To stay within --memory-gb, a step takes at most {affordable.sampled_tiles:,} patches.")
+    recipe = TrainingRecipe(
+        features=features.recipe,
+        labels=cohort.sheet,
+        target=target_of(settings),
+        hyperparameters=msgspec.to_builtins(affordable),
+        folds=settings.folds,
+        repeats=settings.repeats,
+        seed=settings.seed,
+        group_by=settings.group_by,
+        pool_patients=settings.pool_patients,
+        aggregator=aggregator_name(aggregator) if aggregator else "",
+    )
+    inputs = features_key(header.key for header in headers)
+    data_key = digest(recipe.hyperparameters, settings.seed, cohort.target, cohort.bags, plan.folds, inputs)
+    # Nothing shows whether a user's code has changed, so it is trained each time.
+    key = uuid.uuid4().hex if aggregator else _model_key(data_key, weights_digest, earlier)
+    return Study(key, inputs, recipe, cohort, plan, bags, weights_digest, sheet, checking.lines, aggregator)
+
+
+def _one_weights_digest(headers: list[FeatureHeader], folder: Path) -> str | None:
+    digests = {header.weights_digest or "" for header in headers}
+    if not same_weights(digests):
+        raise WsipipeError(
+            f"{folder} mixes two sets of encoder weights: weights_digest differs. Delete it and extract again."
+        )
+    return max(digests, key=len) or None
+
+
+def _within_memory(hp: Hyperparameters, bags: list[list[FeatureFile]], settings: TrainSettings) -> Hyperparameters:
+    sizes = [sum(file.header.patch_count for file in bag) for bag in bags]
+    # Without --memory-gb the budget only decides what is kept in memory, so the model does not depend on the machine.
+    limit_bytes = memory_budget_bytes(settings) if settings.memory_gb else math.inf
+    return within_budget(hp, sizes, bags[0][0].header.width, limit_bytes)
+
+
+def _model_key(data_key: str, weights_digest: str | None, earlier: ModelCard | None) -> str:
+    # Format 1's key was the data's alone.
+    if earlier and earlier.key == data_key:
+        has_same_weights = same_weights([earlier.weights_digest, weights_digest])
+        if has_same_weights and training_version_of(earlier) == TRAINING_VERSION:
+            return data_key
+    return digest(data_key, weights_digest, TRAINING_VERSION)
+
+
+def aggregator_name(aggregator: AggregatorClass) -> str:
+    """The name of a user's class, or of the one inside a `functools.partial`."""
+    if name := getattr(getattr(aggregator, "func", aggregator), "__name__", None):
+        return name
+    raise UsageError(
+        f"aggregator= was given a {type(aggregator).__name__} object. Give its class, as each fold builds its own."
+    )
+
+
+def model_name(settings: TrainSettings, aggregator: AggregatorClass | None = None) -> str:
+    """The name of the model's folder."""
+    name = settings.name or (aggregator_name(aggregator) if aggregator else settings.model)
+    if re.search(r"^\.|[/\\\x00-\x1f]", name) or len(name.encode()) > 200:
+        raise UsageError(f"--name {name!r} must be a folder name of up to 200 bytes, with no slash or leading dot.")
+    return name
+
+
+def asked_hyperparameters(settings: TrainSettings, aggregator: AggregatorClass | None = None) -> Hyperparameters:
+    """The recipe's values, with those of --set on top."""
+    return resolve(CUSTOM if aggregator else settings.model, settings.recipe, settings.set)

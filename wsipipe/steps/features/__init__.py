@@ -1,0 +1,1 @@
+"""From patches, or from another tool's files, to stored features."""

@@ -1,0 +1,85 @@
+"""Makes sure that slides have fresh features under a recipe. Every command that needs them comes here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from wsipipe.errors import WsipipeError
+from wsipipe.recipes import FeatureRecipe, same_weights
+from wsipipe.steps.patches.tiler import Tiler
+from wsipipe.workspace.freshness import KnownSlide
+from wsipipe.workspace.hashes import remembered_hash
+from wsipipe.workspace.headers import FeatureHeader
+from wsipipe.workspace.layout import Workspace
+from wsipipe.workspace.outcome import Outcome
+from wsipipe.workspace.result_folder import ResultFolder
+
+
+@dataclass(frozen=True)
+class Extractor:
+    """A recipe, with the weights and the hardware to carry it out."""
+
+    workspace: Workspace
+    recipe: FeatureRecipe
+    weights: Path | None
+    gpu: bool
+    threads: int
+    batch_size: int | None = None
+    compile_model: bool | None = None
+    # The weights that a model was trained with
+    required_digest: str | None = None
+
+    @property
+    def features(self) -> ResultFolder[FeatureHeader]:
+        """The recipe's folder."""
+        return ResultFolder(self.workspace.folder(self.recipe), FeatureHeader)
+
+    def extract(self, slides: Sequence[KnownSlide], outcome: Outcome) -> str | None:
+        """Tile and encode what is not fresh. Return a sentence on the rate, if anything was encoded."""
+        self.workspace.declare(self.recipe, "derived")
+        features, stale, digests = self.features, [], set()
+        for slide in slides:
+            if header := features.fresh(slide.record):
+                outcome.reused.append(slide.slide_id)
+                digests.add(header.weights_digest)
+            else:
+                stale.append(slide)
+        self.require_same_weights(digests)
+        tiling = Outcome(self.workspace.folder(self.recipe.tiling), failed=outcome.failed)
+        tiled = Tiler(self.workspace, self.recipe.tiling, self.threads).tile(stale, tiling)
+        if not tiled:
+            return None
+        if self.recipe.weights_file and not self.weights:
+            raise WsipipeError("The model's encoder was loaded from a file. Give the same file with --weights.")
+
+        # Only now is torch needed, so that a run with nothing to do is quick.
+        from wsipipe.encoders.backbone import load_backbone
+        from wsipipe.steps.devices import find_devices, torch_threads
+        from wsipipe.steps.features.stream import Encoding, Hardware
+
+        hardware = Hardware(find_devices(self.gpu), self.threads, self.batch_size, self.compile_model)
+        with torch_threads(self.threads):
+            backbone = load_backbone(self.recipe.encoder, self.weights)
+            self.require_same_weights({backbone.weights_digest, *digests}, f"The weights of {backbone.name}")
+            return Encoding(self.recipe, backbone, hardware, tiling.path, features.folder).run(tiled, outcome)
+
+    def require_fitting_weights(self) -> None:
+        """Refuse a file of weights that is not the model's, even where every slide already has its features."""
+        if self.weights and remembered_hash(self.workspace, self.weights) != self.recipe.weights_file:
+            from wsipipe.encoders.weights import read_weights, weights_digest
+
+            self.require_same_weights({weights_digest(read_weights(self.weights))}, f"The weights in {self.weights}")
+
+    def require_same_weights(self, digests: set[str | None], subject: str = "") -> None:
+        """Refuse to mix two sets of weights, or to use others than the model's. `subject` starts the error."""
+        if self.required_digest and not same_weights([self.required_digest, *digests]):
+            subject = subject or f"The features in {self.features.folder}"
+            raise WsipipeError(
+                f"{subject} do not match the model: weights_digest differs from {self.required_digest}. "
+                "Give the weights that it was trained with by --weights; if those are they, use a new --workspace."
+            )
+        if not same_weights(digests):
+            raise WsipipeError(
+                f"{self.features.folder} would mix two sets of encoder weights: weights_digest differs. "
+                "Restore the earlier weights, or delete that folder to extract everything again."
+            )

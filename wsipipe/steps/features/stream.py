@@ -1,0 +1,214 @@
+"""One pipeline across all slides: open ahead, read in threads, encode, and write behind."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from wsipipe.encoders.backbone import Backbone
+from wsipipe.encoders.engine import Engine
+from wsipipe.encoders.pipeline import Pipeline
+from wsipipe.errors import SlideError
+from wsipipe.progress import Progress
+from wsipipe.recipes import FeatureRecipe
+from wsipipe.resources import run_ahead
+from wsipipe.slides.fingerprint import Stamp, require_stamp, whole_hash
+from wsipipe.slides.formats.openslide_source import LIBRARY_VERSION
+from wsipipe.slides.reading.windows import Block
+from wsipipe.steps.patches.segmentation import MAX_DAMAGED_SHARE
+from wsipipe.steps.patches.tiler import TiledSlide
+from wsipipe.workspace.arrays import read_arrays
+from wsipipe.workspace.headers import FeatureHeader
+from wsipipe.workspace.outcome import Outcome
+from wsipipe.workspace.result_folder import ResultFolder, grid_results
+
+log = logging.getLogger(__name__)
+
+_SLIDES_OPENED_AHEAD = 4
+_NO_PATCHES = np.empty((0, 1, 1, 3), np.uint8)
+_BUSY = 0.5
+
+
+class Hardware(NamedTuple):
+    """What extraction runs on. None leaves the choice to the engine."""
+
+    devices: list[torch.device]
+    threads: int
+    batch_size: int | None = None
+    compile_model: bool | None = None
+
+
+@dataclass
+class _Job:
+    tiled: TiledSlide
+    stamp: Stamp = (0, 0, 0)
+    coords: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
+    reads: Iterator[Callable[[], Block]] = field(default_factory=lambda: iter(()))
+    features: np.ndarray | None = None
+    encoded: list[np.ndarray] = field(default_factory=list)
+    error: Exception | None = None
+
+
+# The rows that a piece of patches belongs to. None marks the end of a slide.
+_Tag = tuple[_Job, np.ndarray | None]
+
+
+class Encoding:
+    """One run over any number of slides. A slide that fails costs only itself."""
+
+    def __init__(
+        self, recipe: FeatureRecipe, backbone: Backbone, hardware: Hardware, grids_folder: Path, features_folder: Path
+    ) -> None:
+        self._recipe, self._backbone, self._hardware = recipe, backbone, hardware
+        self._grids = grid_results(grids_folder)
+        self._features = ResultFolder(features_folder, FeatureHeader)
+        self._engines = [Engine(backbone, device, recipe.precision, hardware.batch_size) for device in hardware.devices]
+        self._decoding_s = 0.0
+
+    def run(self, slides: Sequence[TiledSlide], outcome: Outcome) -> str:
+        """Write each slide's features, and return a sentence on the rate and what limited it."""
+        threads, total = self._hardware.threads, sum(slide.header.patch_count for slide in slides)
+        pipeline: Pipeline[_Tag] = Pipeline(self._engines, threads, total, self._hardware.compile_model)
+        progress = Progress("Extracting", total, "patches")
+        # Spare readers keep the cores decoding while others wait for the disk.
+        readers, writer = ThreadPoolExecutor(threads + threads // 2), ThreadPoolExecutor(1)
+        try:
+            jobs = self._finished_jobs(pipeline.encode(self._pieces(slides, readers)), progress)
+            writes = ((job.tiled.slide_id, writer.submit(self._write, job)) for job in jobs)
+            for slide_id, written in run_ahead(writes, 1):
+                if reason := written.result():
+                    outcome.failed[slide_id] = reason
+                else:
+                    outcome.done.append(slide_id)
+        finally:
+            readers.shutdown(cancel_futures=True)
+            writer.shutdown()
+        encoded = sum(slide.header.patch_count for slide in slides if slide.slide_id not in outcome.failed)
+        return self._describe_rate(pipeline, encoded)
+
+    def _open(self, tiled: TiledSlide) -> _Job:
+        job = _Job(tiled)
+        try:
+            slide = tiled.slide.open()
+            job.stamp = slide.stamp
+            job.coords = read_arrays(self._grids.path(tiled.slide_id), "coords")["coords"]
+            correct = slide.colour_correction() if self._recipe.icc else None
+            size_level0_px = tiled.header.patch_size_level0 or 0
+            job.reads = slide.plan_patches(job.coords, size_level0_px, self._recipe.tiling.size_px, correct)
+        except Exception as error:
+            job.error = error
+        return job
+
+    def _reads(
+        self, slides: Sequence[TiledSlide], pool: ThreadPoolExecutor
+    ) -> Iterator[tuple[_Job, Future[Block] | None]]:
+        for opening in run_ahead((pool.submit(self._open, slide) for slide in slides), _SLIDES_OPENED_AHEAD):
+            job = opening.result()
+            reads, job.reads = job.reads, iter(())  # the file closes when its last read is done
+            for read in reads:
+                if job.error:
+                    break
+                yield job, pool.submit(read)
+            yield job, None
+
+    def _pieces(self, slides: Sequence[TiledSlide], pool: ThreadPoolExecutor) -> Iterator[tuple[_Tag, np.ndarray]]:
+        for job, reading in run_ahead(self._reads(slides, pool), 2 * self._hardware.threads + 2):
+            if reading is None:
+                yield (job, None), _NO_PATCHES
+                continue
+            try:
+                block = reading.result()
+            except Exception as error:
+                job.error = job.error or error
+                continue
+            self._decoding_s += block.cpu_s
+            whole = ~block.damaged if block.damaged.any() else slice(None)
+            yield (job, block.indices[whole]), block.pixels[whole]
+
+    @staticmethod
+    def _finished_jobs(results: Iterator[tuple[_Tag, np.ndarray]], progress: Progress) -> Iterator[_Job]:
+        for (job, rows), features in results:
+            if rows is None:
+                progress.advance(job.tiled.header.patch_count - sum(map(len, job.encoded)))
+                yield job
+            elif len(rows):
+                if job.features is None:
+                    job.features = np.empty((len(job.coords), features.shape[1]), np.float16)
+                job.features[rows] = features
+                job.encoded.append(rows)
+                progress.advance(len(rows))
+                if not np.isfinite(features).all():
+                    job.error = SlideError(
+                        f"{job.tiled.slide.path} gives features that are not finite in float16, even when computed in "
+                        "float32. Check the encoder's weights."
+                    )
+
+    def _write(self, job: _Job) -> str | None:
+        """Store the slide's features, or else its failure, whose reason is returned."""
+        coords, features = job.coords, job.features
+        damaged = len(coords) - sum(map(len, job.encoded))
+        try:
+            self._require_sound(job, damaged)
+        except Exception as error:
+            return self._features.write_failure(job.tiled.slide.record, error)
+        record = job.tiled.slide.record
+        assert features is not None
+        if damaged:
+            log.warning("%s: %d patches lie on damaged tiles and were left out.", record.slide_id, damaged)
+            kept = np.sort(np.concatenate(job.encoded))
+            coords, features = coords[kept], features[kept]
+        engine = self._engines[0]
+        header = FeatureHeader(
+            key=record.key(self._features.folder),
+            patch_count=len(coords),
+            patch_size_level0=job.tiled.header.patch_size_level0,
+            fingerprint=record.fingerprint,
+            width=features.shape[1],
+            weights_digest=self._backbone.weights_digest,
+            damaged_patches=damaged,
+            made_with={
+                "device": engine.device.type,
+                "setting": engine.setting,
+                "batch_size": engine.batch_size,
+                "threads": self._hardware.threads,
+                "torch": str(torch.__version__),
+                "openslide": LIBRARY_VERSION,
+            },
+        )
+        self._features.write(record.slide_id, header, {"features": features, "coords": coords})
+        job.features = None
+        return None
+
+    @staticmethod
+    def _require_sound(job: _Job, damaged_patches: int) -> None:
+        """Also hashes a large slide, now that most of it has just been read."""
+        if job.error:
+            raise job.error
+        slide, total = job.tiled.slide, len(job.coords)
+        content_hash = slide.record.content_hash or whole_hash(slide.path)
+        require_stamp(slide.path, job.stamp)
+        slide.update(replace(slide.record, content_hash=content_hash))
+        # One bad tile touches up to four patches, which on a small slide is no small share.
+        if damaged_patches == total or damaged_patches > max(4, MAX_DAMAGED_SHARE * total):
+            raise SlideError(
+                f"{slide.path} is damaged: {damaged_patches:,} of its {total:,} patches cannot be decoded. "
+                "Copy it again."
+            )
+
+    def _describe_rate(self, pipeline: Pipeline[_Tag], patch_count: int) -> str:
+        elapsed_s, engine = time.perf_counter() - pipeline.started_s, self._engines[0]
+        model, decoding = pipeline.busy_share, self._decoding_s / self._hardware.threads / elapsed_s
+        busier = "the model" if model > decoding else "decoding"
+        limit = "the disk" if model + decoding < _BUSY else busier
+        return (
+            f"{patch_count / elapsed_s:,.1f} patches a second on {len(self._engines)} × {engine.device.type} "
+            f"({engine.setting}). The limit was {limit}: the model was busy {model:.0%} of the time, "
+            f"and decoding took {decoding:.0%} of {self._hardware.threads} cores."
+        )

@@ -1,0 +1,102 @@
+"""A model's folds as networks, and the one path from a bag's features to its score and maps."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+import torch
+
+from wsipipe.errors import DamagedModelError, SlideError, WsipipeError
+from wsipipe.mil.config import Hyperparameters
+from wsipipe.mil.explain import explain, predict
+from wsipipe.mil.layers import mean_patch
+from wsipipe.mil.networks.custom import CustomAggregator
+from wsipipe.mil.networks.network import Network, build_network
+from wsipipe.results import Maps, Score, decide
+from wsipipe.settings import AggregatorClass
+from wsipipe.stats.calibration import mean_class_shares, probabilities
+from wsipipe.stats.novelty import novelty
+from wsipipe.steps.devices import find_devices, torch_threads
+from wsipipe.workspace.fold_files import read_fold
+from wsipipe.workspace.models import NOVELTY_FILE, ModelCard, damaged_files, fold_path
+
+
+def _incomplete(path: Path) -> DamagedModelError:
+    return DamagedModelError(
+        f"{path} is missing, damaged or from another model. Copy its folder again, or repeat its `wsipipe train`."
+    )
+
+
+class Ensemble:
+    """Reads every fold's weights at once, and refuses a folder with a damaged file."""
+
+    def __init__(
+        self, folder: Path, card: ModelCard, gpu: bool, threads: int | None, aggregator: AggregatorClass | None
+    ) -> None:
+        self._aggregator = aggregator
+        self._card, self._device, self._threads = card, find_devices(gpu)[0], threads
+        folds = [fold_path(folder, index) for index in range(len(card.results))]
+        if damaged := damaged_files(folder, [NOVELTY_FILE, *(path.name for path in folds)]):
+            raise _incomplete(folder / damaged[0])
+        self._networks = [self._load(path) for path in folds]
+        try:
+            self._reference = safetensors.numpy.load_file(folder / NOVELTY_FILE)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise _incomplete(folder / NOVELTY_FILE) from error
+
+    def _load(self, path: Path) -> Network:
+        card, target = self._card, self._card.cohort.target
+        if (stored := read_fold(path, card.key)) is None:
+            raise _incomplete(path)
+        hyperparameters = msgspec.convert(card.recipe.hyperparameters, Hyperparameters)
+        with torch.random.fork_rng([]):  # initialisation would move the caller's random numbers
+            network = build_network(
+                hyperparameters, card.width, target.task, len(target.classes), custom=self._aggregator
+            )
+        other_class = f"{path} was trained with {card.recipe.aggregator}, and the aggregator that was given"
+        try:
+            network.load_state_dict(stored[0])
+        except RuntimeError as error:
+            if not self._aggregator:
+                raise _incomplete(path) from error
+            raise WsipipeError(f"{other_class} has other layers. Give the class as it was, or train again.") from error
+        network.to(self._device)
+        if isinstance(network.aggregator, CustomAggregator) and not network.aggregator.behaves_as_trained():
+            raise WsipipeError(f"{other_class} computes something else. Give the class as it was, or train again.")
+        return network
+
+    def predict(self, features: np.ndarray, folds: list[int]) -> Score:
+        """The mean score over `folds`, for a bag [N, width]."""
+        bag = self._on_device(features)
+        with torch_threads(self._threads):
+            return self._score(bag, [predict(self._networks[fold], bag) for fold in folds], folds)
+
+    def explain(self, features: np.ndarray, folds: list[int]) -> tuple[Score, Maps]:
+        """As `predict`, with the mean of the folds' maps."""
+        bag = self._on_device(features)
+        with torch_threads(self._threads):
+            outputs, attention, evidence = zip(*(explain(self._networks[fold], bag) for fold in folds), strict=True)
+            return self._score(bag, outputs, folds), Maps(np.mean(attention, 0), np.mean(evidence, 0))
+
+    def _on_device(self, features: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(np.require(features, requirements=["C", "W"])).to(self._device)
+
+    def _score(self, bag: torch.Tensor, outputs: Sequence[np.ndarray], folds: list[int]) -> Score:
+        scores_by_fold, class_shares = self._calibrated(outputs, folds)
+        if not np.isfinite(scores_by_fold).all():
+            raise SlideError("The model gives no finite score for these features. Check that they fit its encoder.")
+        scores = scores_by_fold.mean(0)
+        predicted = int(decide(scores, class_shares)) if class_shares else 0
+        spread = float(scores_by_fold[:, predicted].std(ddof=1)) if len(folds) > 1 else None
+        distance = float(novelty(mean_patch(bag).cpu().numpy(), self._reference))
+        return Score(scores.tolist(), class_shares, spread, distance, folds)
+
+    def _calibrated(self, outputs: Sequence[np.ndarray], folds: list[int]) -> tuple[np.ndarray, tuple[float, ...]]:
+        """Each fold's probabilities and the classes' shares, or else the outputs as they are."""
+        calibrations = [found for fold in folds if (found := self._card.results[fold].calibration)]
+        if not calibrations:
+            return np.array(outputs, float), ()
+        by_fold = [probabilities(*pair) for pair in zip(outputs, calibrations, strict=True)]
+        return np.array(by_fold), mean_class_shares(calibrations)

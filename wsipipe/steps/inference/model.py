@@ -1,0 +1,165 @@
+"""A trained model: its folder, and its folds' combined answer."""
+
+import shlex
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from wsipipe.errors import DamagedModelError, UsageError, WsipipeError
+from wsipipe.names import as_text, name_as_text
+from wsipipe.results import Evaluation, Maps, Score, counted
+from wsipipe.settings import AggregatorClass, Config, PathLike, TrainSettings
+from wsipipe.views.frames import comparisons_frame, data_frame, metrics_frame
+from wsipipe.views.summary import main_figure
+from wsipipe.views.tables import held_out_rows, split_rows
+from wsipipe.workspace.files import read_json
+from wsipipe.workspace.layout import Workspace
+from wsipipe.workspace.models import CARD_FILE, METRICS_FILE, Metrics, ModelCard, read_card
+
+if TYPE_CHECKING:
+    import pandas
+
+    from wsipipe.steps.inference.ensemble import Ensemble
+
+
+class Model:
+    """A cross-validated model. It needs nothing but its folder, and reads its weights on first use."""
+
+    def __init__(
+        self, folder: Path, gpu: bool = False, threads: int | None = None, aggregator: AggregatorClass | None = None
+    ) -> None:
+        self.folder, self.name = folder, name_as_text(folder.resolve().name)
+        self._gpu, self._threads, self._aggregator = gpu, threads, aggregator
+        # The flag that picks this model in a later command, if one is needed
+        self.option = ""
+        self.card = read_card(folder)
+        self.target = self.card.cohort.target
+        if aggregator and not self.card.recipe.aggregator:
+            raise UsageError(f"{folder} holds a built-in network. Leave out aggregator=, or name another model.")
+
+    def __repr__(self) -> str:
+        card = self.card
+        network = card.recipe.aggregator or card.recipe.hyperparameters["model"]
+        predicts = f"{self.target.column} ({', '.join(self.classes) or self.target.task})"
+        slides = counted(len(card.cohort.slide_ids), "slide")
+        try:
+            figure = main_figure(self.evaluation)
+        except DamagedModelError as error:
+            figure = str(error)
+        return f"Model {self.name} in {self.folder}\n{network} for {predicts}, on {slides}\nHeld out: {figure}"
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """In the order of a score's probabilities. Empty for regression and survival."""
+        return self.target.classes
+
+    @cached_property
+    def _findings(self) -> Metrics:
+        if stored := read_json(self.folder / METRICS_FILE, Metrics):
+            return stored
+        raise DamagedModelError(
+            f"{self.folder / METRICS_FILE} is missing or damaged. Repeat the model's `wsipipe train`."
+        )
+
+    @cached_property
+    def evaluation(self) -> Evaluation:
+        """All that is known of the held-out predictions, curves included."""
+        if self._findings.format_version > 1:
+            return self._findings.evaluation
+        from wsipipe.stats.evaluation import evaluate
+
+        return evaluate(self.card.cohort, self.card.held_out)  # format 1 pooled its figures over the folds
+
+    @property
+    def predictions(self) -> "pandas.DataFrame":
+        """predictions.csv: each slide's score from the fold that held it out."""
+        return data_frame(held_out_rows(self.card.cohort, self.card.held_out))
+
+    @property
+    def splits(self) -> "pandas.DataFrame":
+        """splits.csv: each slide's part in every fold."""
+        return data_frame(split_rows(self.card.cohort, self.card.plan))
+
+    @property
+    def metrics(self) -> "pandas.DataFrame":
+        """The figures of metrics.json, indexed by "slide" or "patient" and then by metric."""
+        return metrics_frame(self.evaluation)
+
+    @property
+    def comparisons(self) -> "pandas.DataFrame":
+        """Paired differences to the earlier models of its workspace that had the same folds, indexed by their names."""
+        return comparisons_frame(self._findings.comparisons)
+
+    def require_aggregator(self) -> None:
+        """Refuse at once to score with a user's own network whose class was not given."""
+        if (name := self.card.recipe.aggregator) and not self._aggregator:
+            raise WsipipeError(
+                f"{self.folder} was trained with your own {name}, and a model folder holds no code. "
+                f"Call this from Python, with aggregator={name}."
+            )
+
+    @cached_property
+    def ensemble(self) -> "Ensemble":
+        """The folds' networks."""
+        from wsipipe.steps.inference.ensemble import Ensemble  # imports torch
+
+        self.require_aggregator()
+        return Ensemble(self.folder, self.card, self._gpu, self._threads, self._aggregator)
+
+    def predict(self, features: ArrayLike, folds: Sequence[int] | None = None) -> Score:
+        """Score one bag of features [N, width], by all folds unless `folds` names some."""
+        return self.ensemble.predict(*self._checked(features, folds))
+
+    def explain(self, features: ArrayLike, folds: Sequence[int] | None = None) -> tuple[Score, Maps]:
+        """As `predict`, with each patch's attention [N] and evidence [N, classes or 1]."""
+        return self.ensemble.explain(*self._checked(features, folds))
+
+    def _checked(self, features: ArrayLike, folds: Sequence[int] | None) -> tuple[np.ndarray, list[int]]:
+        bag, every_fold = np.asarray(features), range(len(self.card.results))
+        if bag.ndim != 2 or bag.shape[1] != self.card.width or not len(bag):
+            raise WsipipeError(
+                f"{self.folder} takes features of shape [patches, {self.card.width}], not {list(bag.shape)}. "
+                "Use the encoder that it was trained with."
+            )
+        chosen = [int(fold) for fold in (every_fold if folds is None else folds)]
+        if not chosen or not all(-len(every_fold) <= fold < len(every_fold) for fold in chosen):
+            raise UsageError(f"folds is {chosen}, and {self.name} has the folds 0 to {every_fold[-1]}.")
+        return bag, chosen
+
+
+def find_model(
+    space: Workspace,
+    config: Config,
+    wanted: PathLike | None,
+    *,
+    gpu: bool = False,
+    threads: int | None = None,
+    aggregator: AggregatorClass | None = None,
+) -> Model:
+    """`wanted` is a name in the workspace, or else a folder. Without it: the only model, or the configured one."""
+    names, path, spelt = space.models(), Path(wanted or "").expanduser(), as_text(wanted or "")
+    is_folder = spelt and spelt not in names and (path.exists() or as_text(path.name) != spelt)
+    if is_folder:
+        folder = path.parent if path.name == CARD_FILE else path
+    else:
+        name = space.choose(names, spelt or _configured_name(config, names), flag="--model", made_by="wsipipe train")
+        folder = space.model_folder(name)
+    model = Model(folder, gpu, threads, aggregator)
+    namesake = read_json(space.model_folder(model.name) / CARD_FILE, ModelCard) if is_folder else None
+    if namesake and namesake.key != model.card.key:
+        model.name += f"-{model.card.key[:8]}"  # so that its results do not replace the other's
+    model.option = f"--model {shlex.quote(spelt)}" if spelt else ""
+    return model
+
+
+def _configured_name(config: Config, names: list[str]) -> str | None:
+    trained = config.given(TrainSettings)
+    name = str(trained.get("name") or trained.get("model"))
+    return name if name in names else None

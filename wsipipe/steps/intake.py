@@ -1,0 +1,199 @@
+"""Takes slide files into a workspace: who each one is, its resolution and its regions."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from wsipipe.errors import SlideError, WsipipeError
+from wsipipe.names import name_as_text
+from wsipipe.resources import cpu_allowance
+from wsipipe.settings import PathLike, ScoreSettings, TileSettings
+from wsipipe.slides.discovery import FoundSlide, find_slides
+from wsipipe.slides.fingerprint import Stamp, fingerprint, stamp
+from wsipipe.steps.annotation_files import AnnotationFolder
+from wsipipe.steps.context import existing
+from wsipipe.user_files import Watchdog, regular_file_status
+from wsipipe.workspace.batch import for_each_slide
+from wsipipe.workspace.files import write_bytes
+from wsipipe.workspace.freshness import KnownSlide, forget_scores, guarded_locate, reconciled, stamp_all
+from wsipipe.workspace.hashes import remembered_hash
+from wsipipe.workspace.layout import Workspace
+from wsipipe.workspace.outcome import Outcome
+from wsipipe.workspace.records import VARIANT_SUFFIX, SlideRecord, path_hints, read_record, read_records, write_record
+
+
+def discover(paths: Sequence[Path], outcome: Outcome) -> tuple[list[FoundSlide], list[str]]:
+    """As `find_slides`. A folder that cannot be listed is a failure, since slides may be missing for it."""
+    found, skipped = find_slides(paths)
+    for entry in skipped:
+        if entry.may_hide_slides:
+            outcome.failed[entry.path] = f"Passed over {entry}. Check its permissions and its mount."
+    return found, [str(entry) for entry in skipped if not entry.may_hide_slides]
+
+
+class Intake:
+    """Builds records for slide files. Slides from `tile` join the cohort; those from other commands stay outside.
+
+    A slide keeps its regions and its row of --mpp-sheet until that option is given again.
+    """
+
+    def __init__(self, workspace: Workspace, settings: TileSettings | ScoreSettings) -> None:
+        self._workspace, self._settings = workspace, settings
+        self._for_cohort = isinstance(settings, TileSettings)
+        self._regions = AnnotationFolder(settings.roi, "--roi") if settings.roi else None
+        # Slides whose file, resolution or regions differ from those in their record
+        self.changed: list[str] = []
+        self._taken: list[SlideRecord] = []
+        self._sheet_mpps: dict[str, float] = {}
+        if settings.mpp_sheet:
+            from wsipipe.cohort.slide_mpp import read_slide_mpp
+
+            self._sheet_mpps = read_slide_mpp(existing(settings.mpp_sheet, "--mpp-sheet"))
+
+    def take_in(self, found: Sequence[FoundSlide], outcome: Outcome) -> dict[str, KnownSlide]:
+        """Store a record for each file that can be read, and return the slides by their files' ids."""
+        stamps = dict(filter(None, stamp_all(found, attrgetter("path"))))
+
+        def take(file: FoundSlide, stored: SlideRecord | None) -> KnownSlide:
+            now = stamps.get(file.path) or stamp(file.path)
+            record = (self._for_tiling if self._for_cohort else self._for_scoring)(file, stored, now)
+            return KnownSlide(self._workspace, record, file.path, now)
+
+        self._workspace.create()
+        records = {file: read_record(self._workspace, file.slide_id) for file in found}
+        # Threads pay only where there is something to read.
+        is_idle = all(record and record.stamp == stamps.get(file.path) for file, record in records.items())
+        threads = 1 if is_idle else self._settings.threads or cpu_allowance()
+        taken = for_each_slide("Checking", found, lambda file: take(file, records[file]), outcome, threads)
+        slides = {file.slide_id: slide for file, slide in taken}
+        forget_scores(self._workspace, self.changed)
+        self._taken += [slide.record for slide in slides.values()]
+        return slides
+
+    def _for_tiling(self, found: FoundSlide, stored: SlideRecord | None, now: Stamp) -> SlideRecord:
+        record = stored
+        if stored and self._is_another_slide(stored, found.path):
+            self._require_replaced(stored, found)
+            record = stored if stored.in_cohort else None
+        current = reconciled(self._workspace, record or self._unseen(found.slide_id), found.path, now)
+        return self._store(self._with_options(replace(current, in_cohort=True), found.slide_id), stored)
+
+    def _for_scoring(self, found: FoundSlide, stored: SlideRecord | None, now: Stamp) -> SlideRecord:
+        slide_id = found.slide_id
+        if stored and stored.in_cohort and (own := self._cohort_record(stored, found.path, now)):
+            return self._adjusted(own)
+        if stored and (stored.in_cohort or (stored.facts and self._is_another_slide(stored, found.path))):
+            slide_id = f"{slide_id}~{fingerprint(found.path)[:8]}"
+            stored = read_record(self._workspace, slide_id)
+        current = reconciled(self._workspace, stored or self._unseen(slide_id), found.path, now)
+        return self._store(self._with_options(current, found.slide_id), stored)
+
+    def _cohort_record(self, stored: SlideRecord, path: Path, now: Stamp) -> SlideRecord | None:
+        """The cohort slide's record if this file is that slide, or has replaced it."""
+        if self._is_at(stored, path):
+            return self._store(reconciled(self._workspace, stored, path, now), stored)
+        if fingerprint(path) != stored.fingerprint:
+            return None
+        current = reconciled(self._workspace, stored, path, now, partial(remembered_hash, self._workspace))
+        if current.inputs != stored.inputs:
+            return None
+        has_moved = guarded_locate(self._workspace, stored) is None
+        return self._store(current, stored) if has_moved else stored
+
+    def _adjusted(self, own: SlideRecord) -> SlideRecord:
+        """Other regions or another resolution make a slide of its own, and leave the training features alone."""
+        if not (self._regions or self._sheet_mpps or self._settings.slide_mpp):
+            return own
+        given = self._with_options(own, own.slide_id)
+        given = replace(given, sheet_mpp=given.sheet_mpp or own.sheet_mpp, regions=given.regions or own.regions)
+        if own.resolution[0] is None:  # it has no results yet
+            own = self._store(replace(given, regions=own.regions), own)
+        if given.inputs == own.inputs:
+            return own
+        variant = replace(given, slide_id=own.slide_id + VARIANT_SUFFIX, in_cohort=False)
+        return self._store(variant, read_record(self._workspace, variant.slide_id))
+
+    @staticmethod
+    def _unseen(slide_id: str) -> SlideRecord:
+        return SlideRecord(slide_id=slide_id, fingerprint="", paths=("", ""), in_cohort=False, predates_hashes=False)
+
+    def _is_at(self, record: SlideRecord, path: Path) -> bool:
+        absolute, relative = record.paths
+        return absolute == name_as_text(str(path)) or relative == path_hints(self._workspace, path)[1]
+
+    def _is_another_slide(self, stored: SlideRecord, path: Path) -> bool:
+        return not self._is_at(stored, path) and fingerprint(path) != stored.fingerprint
+
+    def _with_options(self, record: SlideRecord, name: str) -> SlideRecord:
+        return replace(
+            record,
+            sheet_mpp=self._sheet_mpps.get(name) if self._settings.mpp_sheet else record.sheet_mpp,
+            fallback_mpp=self._settings.slide_mpp or record.fallback_mpp,
+            regions=self._store_regions(self._regions.file_of(name)) if self._regions else record.regions,
+        )
+
+    def _store(self, record: SlideRecord, stored: SlideRecord | None) -> SlideRecord:
+        if record != stored:
+            write_record(self._workspace, record)
+        if stored and stored.facts and stored.resolution[0] and stored.inputs != record.inputs:
+            self.changed.append(record.slide_id)
+        return record
+
+    def _require_replaced(self, stored: SlideRecord, found: FoundSlide) -> None:
+        old = guarded_locate(self._workspace, stored)
+        if stored.in_cohort and stored.facts and old and fingerprint(old) == stored.fingerprint:
+            raise SlideError(
+                f"{found.path} has the id {found.slide_id!r}, which the cohort's {old} already has. Rename one; "
+                "or, if it replaces the other, move the other away."
+            )
+
+    def _store_regions(self, path: Path | None) -> str | None:
+        """Keep a copy, so that the slide can be tiled again under any recipe."""
+        if path is None:
+            return None
+        content = Watchdog(path).read(lambda: regular_file_status(path) and path.read_bytes())
+        copy = self._workspace.regions_folder / hashlib.sha256(content).hexdigest()[:16] / path.name
+        if not (copy.exists() and copy.read_bytes() == content):
+            write_bytes(copy, content)
+        return name_as_text(f"{copy.parent.name}/{copy.name}")
+
+    def describe_options(self, all_found: Iterable[FoundSlide], outcome: Outcome) -> None:
+        """Say where --roi and --mpp-sheet did not apply, and where earlier ones still do."""
+        names = {file.slide_id for file in all_found}
+        outcome.name_all("Rows of --mpp-sheet that match none of these slides", sorted(self._sheet_mpps.keys() - names))
+        if self._regions:
+            outcome.name_all("No file in --roi", sorted(names - self._regions.by_slide.keys()))
+            outcome.name_all(
+                "Files in --roi that match none of these slides", sorted(self._regions.by_slide.keys() - names)
+            )
+        else:
+            outcome.name_all("An earlier --roi still holds", (one.slide_id for one in self._taken if one.regions))
+        if not self._settings.mpp_sheet:
+            outcome.name_all(
+                "An earlier --mpp-sheet still holds", (one.slide_id for one in self._taken if one.sheet_mpp)
+            )
+        adjusted = (one.slide_id for one in self._taken if one.name + VARIANT_SUFFIX == one.slide_id)
+        outcome.name_all("Cohort slides with another --roi or resolution, kept apart from the training ones", adjusted)
+
+
+def relocate(workspace: Workspace, folder: PathLike) -> int:
+    """Point the records at the slides in `folder` that have the same id and content. Return how many are there."""
+    found, count = dict(find_slides([existing(folder, "--slides", folder=True)])[0]), 0
+    for record in read_records(workspace):
+        if path := found.get(record.name):
+            count += 1
+            hints = path_hints(workspace, path)
+            with suppress(SlideError):  # it fails by name when it is needed
+                if hints != record.paths and fingerprint(path) == record.fingerprint:
+                    write_record(workspace, replace(record, paths=hints))
+    return count
+
+
+def no_slide_there(folder: PathLike) -> WsipipeError:
+    """The error for a --slides folder that `relocate` found nothing in."""
+    return WsipipeError(f"--slides {folder} holds none of the workspace's slides. Check the path.")

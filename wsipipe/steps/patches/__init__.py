@@ -1,0 +1,1 @@
+"""From a slide to its grid of patches."""

@@ -1,0 +1,1 @@
+"""The local viewer: its server, its page and its script."""

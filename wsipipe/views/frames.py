@@ -1,0 +1,50 @@
+"""Results as pandas tables. pandas is imported on first use, since it is slow to import and no command needs it."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from msgspec.structs import asdict
+
+from wsipipe.results import Comparison, Evaluation
+from wsipipe.views.tables import Row, column_names, spell
+
+if TYPE_CHECKING:
+    import pandas
+
+
+def data_frame(rows: Sequence[Row]) -> "pandas.DataFrame":
+    """The table that `csv_text` writes. Text stays as it was given, so that the id 007 and the class None survive."""
+    import pandas
+
+    columns = {}
+    for name in column_names(rows):
+        cells = [row.get(name) for row in rows]
+        is_text = any(isinstance(cell, str) for cell in cells)
+        columns[name] = cells if is_text else pandas.to_numeric([spell(cell) for cell in cells])
+    return pandas.DataFrame(columns)
+
+
+def metrics_frame(evaluation: Evaluation) -> "pandas.DataFrame":
+    """A row for each metric, by slide and by patient. An undefined figure is NaN."""
+    import pandas
+
+    rows = [
+        {"by": unit, "metric": metric, **asdict(estimate), "count": metric_set.count}
+        for unit, metric_set in evaluation.by_unit.items()
+        for metric, estimate in metric_set.metrics.items()
+    ]
+    table = pandas.DataFrame(rows).set_index(["by", "metric"])
+    return table.astype(dict.fromkeys(("value", "low", "high", "sd"), float))
+
+
+def comparisons_frame(comparisons: Sequence[Comparison]) -> "pandas.DataFrame":
+    """A row for each other model. `low` and `high` bound the difference."""
+    import pandas
+
+    figures = ["value", "other_value", "difference", "low", "high", "p_value"]
+    rows = []
+    for paired in comparisons:
+        difference = (paired.difference.value, paired.difference.low, paired.difference.high)
+        rows.append((paired.other, paired.metric, paired.value, paired.other_value, *difference, paired.p_value))
+    table = pandas.DataFrame(rows, columns=["other", "metric", *figures]).set_index("other")
+    return table.astype(dict.fromkeys(figures, float))

@@ -1,0 +1,1 @@
+"""Patch scores as a picture, and as files for other programs."""

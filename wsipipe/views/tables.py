@@ -1,0 +1,99 @@
+"""Result tables: as rows, and as CSV text that is safe to open in a spreadsheet."""
+
+import csv
+import io
+import re
+from collections.abc import Mapping, Sequence
+
+from wsipipe.results import Cohort, HeldOut, LabelledBag, Plan, Target, decide
+
+Cell = str | float | None
+Row = dict[str, Cell]
+
+_FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+@-])")  # some locales start a new cell at a semicolon or tab
+_NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?")
+
+
+def csv_text(rows: Sequence[Mapping[str, Cell]]) -> str:
+    """The columns are the rows' keys, in order of first use."""
+    columns = column_names(rows)
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(spell, columns))
+    writer.writerows([spell(row.get(name)) for name in columns] for row in rows)
+    return text.getvalue()
+
+
+def column_names(rows: Sequence[Mapping[str, Cell]]) -> list[str]:
+    """The rows' keys, in order of first use."""
+    return list(dict.fromkeys(name for row in rows for name in row))
+
+
+def spell(cell: Cell) -> str:
+    """A cell as a file holds it: numbers to ten digits, and an apostrophe before text that a spreadsheet would run."""
+    if cell is None:
+        return ""
+    if isinstance(cell, str):
+        return cell if _NEGATIVE_NUMBER.fullmatch(cell) else _FORMULA.sub(r"\1'", cell)
+    return f"{cell:.10g}"
+
+
+def label_cells(target: Target, bag: LabelledBag | None) -> Row:
+    """`label`, or `time` and `event`. They are blank without a bag."""
+    if target.task == "survival":
+        return {"time": bag.value, "event": int(bag.event)} if bag else {"time": None, "event": None}
+    if bag is None:
+        return {"label": None}
+    return {"label": target.classes[int(bag.value)] if target.classes else bag.value}
+
+
+def prediction_cells(target: Target, scores: Sequence[float], class_shares: Sequence[float] = ()) -> Row:
+    """`prediction` and `p_<class>` from one bag's probabilities; or `prediction`; or `risk`."""
+    if target.task != "classification":
+        return {"risk" if target.task == "survival" else "prediction": scores[0]}
+    return {
+        "prediction": target.classes[int(decide(scores, class_shares))],
+        **{f"p_{name}": score for name, score in zip(target.classes, scores, strict=True)},
+    }
+
+
+def held_out_rows(cohort: Cohort, held_out: Sequence[HeldOut]) -> list[Row]:
+    """One row for each slide and repeat. Pooled slides each carry their patient's prediction."""
+    bags = {bag.name: bag for bag in cohort.bags}
+    repeated = any(part.repeat for part in held_out)
+    rows = []
+    for part in held_out:
+        for name, scores in zip(part.bag_names, part.scores, strict=True):
+            cells = label_cells(cohort.target, bags[name]) | prediction_cells(cohort.target, scores, part.class_shares)
+            rows += [row | cells for row in _slide_rows(bags[name], part.repeat if repeated else None, part.fold)]
+    return sorted(rows, key=lambda row: (row.get("repeat"), row["slide_id"]))
+
+
+def split_rows(cohort: Cohort, plan: Plan) -> list[Row]:
+    """One row for each slide and repeat: the fold that tests it, and its part in every fold."""
+    repeated = any(fold.repeat for fold in plan.folds)
+    tested_in = {(fold.repeat, index): fold.fold for fold in plan.folds for index in fold.test}
+    sides: dict[tuple[int, int], Row] = {}
+    for fold in plan.folds:
+        for side, indices in {"train": fold.train, "val": fold.val, "test": fold.test}.items():
+            for index in indices:
+                column = "split" if plan.grouped_by == "split" else f"fold_{fold.fold}"
+                sides.setdefault((fold.repeat, index), {})[column] = side
+    rows = []
+    for (repeat, index), cells in sorted(sides.items()):
+        bag, fold_number = cohort.bags[index], tested_in.get((repeat, index))
+        rows += [
+            row | {"site": bag.site} | cells for row in _slide_rows(bag, repeat if repeated else None, fold_number)
+        ]
+    return rows
+
+
+def exclusions_csv(cohort: Cohort) -> str:
+    """One row for each slide or row of the sheet that was left out."""
+    rows = [{"id": left.name, "reason": left.reason, "detail": left.detail} for left in cohort.exclusions]
+    return csv_text(rows) if rows else "id,reason,detail\n"
+
+
+def _slide_rows(bag: LabelledBag, repeat: int | None, fold: int | None) -> list[Row]:
+    position: Row = {"fold": fold} if repeat is None else {"repeat": repeat, "fold": fold}
+    return [{"slide_id": slide_id, "case_id": bag.case_id, **position} for slide_id in bag.slide_ids]

@@ -1,0 +1,94 @@
+"""The slides, features and labels that are there now, and whether a stored model still speaks of them."""
+
+from collections.abc import Collection, Iterable
+from functools import cached_property
+
+from wsipipe.errors import WsipipeError
+from wsipipe.names import as_system
+from wsipipe.recipes import AnyFeatureRecipe, ImportedRecipe, same_weights
+from wsipipe.slides.fingerprint import whole_hash
+from wsipipe.workspace.features import FeatureSet, features_key
+from wsipipe.workspace.freshness import replaced_slides
+from wsipipe.workspace.headers import FeatureHeader
+from wsipipe.workspace.layout import Workspace
+from wsipipe.workspace.models import ModelCard
+from wsipipe.workspace.records import SlideRecord, read_records
+
+
+class Inventory:
+    """The workspace's slides and features as they are now. Each is looked at once, and nothing is written."""
+
+    def __init__(
+        self, space: Workspace, just_checked: Collection[str] = (), open_sets: Iterable[FeatureSet] = ()
+    ) -> None:
+        self.space, self._just_checked = space, just_checked
+        self._imported: dict[str, dict[str, FeatureHeader]] = {}
+        self._sets = {features.folder.name: features for features in open_sets}
+
+    @cached_property
+    def records(self) -> dict[str, SlideRecord]:
+        """By slide id."""
+        return {record.slide_id: record for record in read_records(self.space)}
+
+    @cached_property
+    def replaced(self) -> set[str]:
+        """The slides whose files have changed since any command last took them in."""
+        return replaced_slides(
+            self.space, [one for one in self.records.values() if one.slide_id not in self._just_checked]
+        )
+
+    @cached_property
+    def recipes(self) -> dict[str, AnyFeatureRecipe]:
+        """Of each feature set, by its folder's name."""
+        return {name: file.recipe for name, file in self.space.feature_sets().items()}
+
+    def _feature_set(self, name: str) -> FeatureSet:
+        if name not in self._sets:
+            self._sets[name] = FeatureSet(self.space, self.recipes[name])
+        return self._sets[name]
+
+    def features_of(self, set_name: str, slide_id: str) -> tuple[str, str]:
+        """The key that the slide's features would have now, and its fingerprint. Both are empty if it is gone."""
+        if set_name not in self.recipes:
+            return "", ""
+        features = self._feature_set(set_name)
+        if not features.is_imported:
+            record = None if slide_id in self.replaced else self.records.get(slide_id)
+            return (record.key(features.folder), record.fingerprint) if record else ("", "")
+        if set_name not in self._imported:
+            self._imported[set_name] = {
+                name: file.header for name, file in features.imported(verify=False).items() if file
+            }
+        header = self._imported[set_name].get(slide_id)
+        return (header.key, header.fingerprint) if header else ("", "")
+
+    def has_training_data(self, card: ModelCard) -> bool:
+        """False once a training slide, its features or the encoder's weights have been replaced.
+
+        A model that was copied in, or whose features were cleared away, has nothing here to disagree with.
+        """
+        set_name, slide_ids = card.recipe.features.name, card.cohort.slide_ids
+        keys = [self.features_of(set_name, slide_id)[0] for slide_id in slide_ids]
+        is_imported = isinstance(card.recipe.features, ImportedRecipe)
+        in_cohort = (self.records[slide_id].in_cohort for slide_id in slide_ids if slide_id in self.records)
+        if set_name not in self.recipes or not any(keys if is_imported else in_cohort):
+            return True
+        header = self._feature_set(set_name).results.header(slide_ids[0])
+        has_same_weights = header is None or same_weights([card.weights_digest, header.weights_digest])
+        return has_same_weights and features_key(keys) == card.features_key
+
+    def has_training_labels(self, card: ModelCard) -> bool:
+        """False once the sheet gives a training slide another label or patient."""
+        sheet = self.space.root / as_system(card.sheet_path)
+        if not (card.sheet_path and sheet.is_file()) or whole_hash(sheet) == card.sheet_hash:
+            return True
+        from wsipipe.cohort.labels import load_cohort  # the sheet readers are slow to import
+
+        cohort = card.cohort
+        fingerprints = {
+            name: known for bag in cohort.bags for name, known in zip(bag.slide_ids, bag.fingerprints, strict=True)
+        }
+        try:
+            return load_cohort(sheet, cohort.target, fingerprints, pool_patients=cohort.pooled).bags == cohort.bags
+        except WsipipeError:
+            return False
