@@ -1,6 +1,7 @@
 """Runs the manual's commands and Python examples, with a tiny encoder in place of every download."""
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -73,7 +74,7 @@ def readers_folder(study, encoder, monkeypatch):
 )
 def test_a_pages_commands_and_examples_run(page):
     steps = commands(page)
-    if steps and steps[0][0] not in ("tile", "import"):
+    if not steps or steps[0][0] not in ("tile", "import"):
         steps = [["tile", "slides"], ["extract"], ["train"], *steps]
     for step in steps:
         call(*step)
@@ -104,3 +105,10 @@ def test_the_reference_lists_every_option():
     for name, command in main.commands.items():
         if name != "run":
             assert listed[name] == {option.opts[-1] for option in command.params if option.opts[-1].startswith("--")}
+
+
+@pytest.mark.parametrize(
+    "script", sorted([*ROOT.glob("tests/benchmarks/*.py"), *ROOT.glob("examples/*.py")]), ids=lambda path: path.stem
+)
+def test_the_benchmarks_and_examples_find_all_that_they_import(script):
+    assert runpy.run_path(str(script))["__doc__"]

@@ -29,7 +29,7 @@ class TilingRecipe(msgspec.Struct, frozen=True):
     min_tissue: float
     keep_ink: bool
     drop_blurred: bool
-    # Raised when every slide must be tiled again. That gives the tiles, and all made from them, new folders.
+    # Raised when every slide must be tiled again. That gives the grids, and all made from them, new folders.
     version: int = 1
 
     @property

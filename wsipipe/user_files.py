@@ -18,7 +18,7 @@ _DEFAULT_TIMEOUT_S = 120
 _WIND_DOWN_S = 1
 # What spreadsheets and annotation tools write. A sheet has too few words to choose among all that the library knows.
 _ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "mac-roman", "gb18030", "big5", "cp932", "cp949"),
 )
 

@@ -18,9 +18,9 @@ class PlainABMIL(nn.Module):
         self.head = nn.Linear(512, 2)
 
     def forward(self, features):
-        tiles = self.projection(features)
-        attention = self.attention(tiles)[:, 0].softmax(0)
-        embedding = attention @ tiles
+        patches = self.projection(features)
+        attention = self.attention(patches)[:, 0].softmax(0)
+        embedding = attention @ patches
         return self.head(embedding), embedding, attention
 
 
@@ -51,7 +51,7 @@ class PlainTraining:
 
 
 class PlainMHIM(PlainTraining):
-    """R-HAM at the CAMELYON16 settings. Masked tiles are dropped before the projection, which is the faster way."""
+    """R-HAM at the CAMELYON16 settings. Masked patches are dropped before the projection, which is the faster way."""
 
     def __init__(self, width):
         super().__init__(PlainABMIL(width, nn.ReLU, bias=False))
@@ -74,8 +74,8 @@ class PlainMHIM(PlainTraining):
 
 def standardised(bags, train):
     """Float32 copies of all bags, scaled by those in `train`."""
-    tiles = torch.cat([bags[index] for index in train]).float()
-    mean, deviation = tiles.mean(0), tiles.std(0) + 1e-6
+    patches = torch.cat([bags[index] for index in train]).float()
+    mean, deviation = patches.mean(0), patches.std(0) + 1e-6
     return [(bag.float() - mean) / deviation for bag in bags]
 
 

@@ -25,13 +25,13 @@ from wsipipe.mil.bags import ArrayReader, BagStore
 from wsipipe.mil.config import resolve
 from wsipipe.mil.networks.network import build_network
 from wsipipe.mil.objectives import Classification
-from wsipipe.mil.training.context import Fold
+from wsipipe.mil.training.context import FitContext
 from wsipipe.mil.training.loop import Trainer
 from wsipipe.mil.training.mhim import StudentTrainer
 from wsipipe.workspace.models import read_card
 
 WIDTH, STEP_PATCHES = 1024, 8000
-BUDGET_GB, LARGE_BAG_TILES = 0.8, 5000
+BUDGET_GB, LARGE_BAG_PATCHES = 0.8, 5000
 
 
 def train_command(options):
@@ -82,17 +82,17 @@ def steps():
         plain_ms = 1000 * seconds(partial(plain.step, bag, label), repeats=10)
         for mixed in (True, False):
             hp = resolve(model, "paper", {"mixed_precision": mixed})
-            fold = Fold(store, label[None], [0], [], Classification(np.arange(2), 2, hp), hp)
+            fold = FitContext(store, label[None], [0], [], Classification(np.arange(2), 2, hp), hp)
             network, teacher = (build_network(hp, WIDTH, "classification", 2) for _ in range(2))
             trainer = StudentTrainer(network, teacher, fold) if model == "mhim" else Trainer(network, fold)
             our_ms = 1000 * seconds(partial(trainer.step, [0]), repeats=10)
             compare(f"{model} step{'' if mixed else ', mixed_precision=false'} (ms)", plain_ms, our_ms)
 
 
-def random_cohort(folder, count, tiles):
+def random_cohort(folder, count, patches):
     rng, workspace, sheet = np.random.default_rng(0), folder / "out", folder / "labels.csv"
-    pool = rng.standard_normal((4 * LARGE_BAG_TILES, WIDTH), np.float32).astype(np.float16)
-    bags = ((f"bag{index}", pool[rng.choice(len(pool), tiles)]) for index in range(count))
+    pool = rng.standard_normal((4 * LARGE_BAG_PATCHES, WIDTH), np.float32).astype(np.float16)
+    bags = ((f"bag{index}", pool[rng.choice(len(pool), patches)]) for index in range(count))
     wsipipe.import_features(write_bags(bags, folder / "bags"), workspace=workspace)
     with sheet.open("w", newline="") as file:
         rows = [(f"bag{index}", index % 2, "train" if index % 5 else "test") for index in range(count)]
@@ -102,11 +102,11 @@ def random_cohort(folder, count, tiles):
 
 def memory(scratch):
     """The budget leaves out Python and its libraries, so the same command on a tiny cohort is subtracted."""
-    count = int(np.ceil(3 * BUDGET_GB * 1e9 / (LARGE_BAG_TILES * WIDTH * 2)))
+    count = int(np.ceil(3 * BUDGET_GB * 1e9 / (LARGE_BAG_PATCHES * WIDTH * 2)))
     libraries_mb = train_command(random_cohort(Path(scratch, "tiny"), 20, 1))[1]
-    peak_mb = train_command(random_cohort(Path(scratch, "large"), count, LARGE_BAG_TILES) | {"model": "mhim"})[1]
+    peak_mb = train_command(random_cohort(Path(scratch, "large"), count, LARGE_BAG_PATCHES) | {"model": "mhim"})[1]
     start_table("Cohort (MB)", "Budget (MB)", "Peak less libraries (MB)", "Libraries (MB)")
-    row(count * LARGE_BAG_TILES * WIDTH * 2 / 1e6, BUDGET_GB * 1000, peak_mb - libraries_mb, libraries_mb)
+    row(count * LARGE_BAG_PATCHES * WIDTH * 2 / 1e6, BUDGET_GB * 1000, peak_mb - libraries_mb, libraries_mb)
 
 
 def main():

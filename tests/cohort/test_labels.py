@@ -229,3 +229,9 @@ def test_published_sheets():
     assert (len(lung.bags), len({bag.site for bag in lung.bags}), plan_folds(lung).grouped_by) == (958, 66, "site")
     with pytest.raises(WsipipeError, match="no header row"):
         load_cohort(DATA / "labels/camelyon16_test_no_header.csv", Target(), {})
+
+
+def test_a_long_sheet_of_plain_letters_gets_no_remark_on_its_encoding(load):
+    rows = [f"synthetic-{n:02d},patient-{n:02d},{('tumor', 'normal')[n % 2]}" for n in range(24)]
+    cohort = load(" / ".join(["slide_id,case_id,label", *rows]), " ".join(row.partition(",")[0] for row in rows))
+    assert cohort.notes == ()

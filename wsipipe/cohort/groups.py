@@ -1,21 +1,15 @@
 """Finds the items that must stay together."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 
-def link(keys_by_item: Sequence[Iterable[Hashable]]) -> list[int]:
+def link(keys_by_item: Sequence[Collection[Hashable]]) -> list[int]:
     """A group number for each item, from 0. Items that share a key, directly or through others, share a group."""
-    parent = list(range(len(keys_by_item)))
-
-    def root(item: int) -> int:
-        while parent[item] != item:
-            parent[item] = parent[parent[item]]
-            item = parent[item]
-        return item
+    from scipy.sparse import coo_array  # slow to import
+    from scipy.sparse.csgraph import connected_components
 
     first_with_key: dict[Hashable, int] = {}
-    for item, keys in enumerate(keys_by_item):
-        for key in keys:
-            parent[root(item)] = root(first_with_key.setdefault(key, item))
-    numbers: dict[int, int] = {}
-    return [numbers.setdefault(root(item), len(numbers)) for item in range(len(parent))]
+    items = [item for item, keys in enumerate(keys_by_item) for _ in keys]
+    firsts = [first_with_key.setdefault(key, item) for item, keys in enumerate(keys_by_item) for key in keys]
+    ties = coo_array(([True] * len(items), (items, firsts)), shape=(len(keys_by_item),) * 2)
+    return connected_components(ties, directed=False)[1].tolist()

@@ -1,4 +1,7 @@
-"""Turns a model's logits into probabilities and decisions."""
+"""Turns a model's logits into probabilities and decisions.
+
+SciPy is imported on use, since a run with nothing to do must not wait for it.
+"""
 
 from collections.abc import Sequence
 
@@ -21,7 +24,8 @@ def fit_calibration(
     A model that did not weigh its classes equally has learnt those frequencies already, wholly or in part. Its logits
     for `fold.train` show how far, so that they are not counted twice.
     """
-    from scipy.optimize import minimize  # applying a calibration must not pay for this import
+    from scipy.optimize import minimize
+    from scipy.special import log_softmax
 
     classes = val_logits.shape[1]
     known_labels = np.array([int(cohort.bags[index].value) for index in (*fold.train, *fold.val)])
@@ -42,7 +46,7 @@ def fit_calibration(
 
     def loss(parameters: np.ndarray) -> float:
         scale, bias = unpack(parameters)
-        log_likelihood = _log_softmax(scale * logits + bias)[np.arange(len(labels)), labels]
+        log_likelihood = log_softmax(scale * logits + bias, 1)[np.arange(len(labels)), labels]
         penalty = (_DEGREES_OF_FREEDOM + 1) / 2 * np.log1p(parameters**2 / _DEGREES_OF_FREEDOM).sum()
         return float(penalty - weights @ log_likelihood)
 
@@ -54,22 +58,21 @@ def fit_calibration(
 def _intercept(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """The shift [classes] under which the logits best fit the labels. It is near zero for a well-trained model."""
     from scipy.optimize import minimize
+    from scipy.special import log_softmax
 
     def loss(shift: np.ndarray) -> float:
-        return float(shift @ shift / 2 - _log_softmax(logits + shift)[np.arange(len(labels)), labels].sum())
+        return float(shift @ shift / 2 - log_softmax(logits + shift, 1)[np.arange(len(labels)), labels].sum())
 
     return minimize(loss, np.zeros(logits.shape[1]), method="L-BFGS-B").x
 
 
 def probabilities(logits: np.ndarray, calibration: Calibration) -> np.ndarray:
     """[..., classes] -> [..., classes]"""
-    return np.exp(_log_softmax(calibration.scale * np.asarray(logits, dtype=float) + calibration.bias))
+    from scipy.special import softmax
+
+    return softmax(calibration.scale * np.asarray(logits, dtype=float) + calibration.bias, -1)
 
 
 def mean_class_shares(calibrations: Sequence[Calibration]) -> tuple[float, ...]:
     """The shares that go with probabilities averaged over these folds."""
     return tuple(np.mean([calibration.class_shares for calibration in calibrations], axis=0).tolist())
-
-
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)

@@ -53,10 +53,9 @@ class Ranking:
 
 def binary_auc(scores: np.ndarray, positive: np.ndarray) -> float | None:
     """Of scores [N] against a mask [N]. None unless both kinds occur."""
-    if positive.all() or not positive.any():
-        return None
-    ranks = Ranking(scores).ranks(np.ones((1, len(scores))))[0]
-    return float(0.5 + (ranks[~positive].mean() - ranks[positive].mean()) / len(scores))
+    from sklearn.metrics import roc_auc_score  # slow to import, and only annotations need it
+
+    return float(roc_auc_score(positive, scores)) if positive.any() and not positive.all() else None
 
 
 def scored_classes(rows: ScoredRows) -> list[int]:

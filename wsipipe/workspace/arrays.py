@@ -4,7 +4,6 @@ Each starts with a JSON header in HDF5's user block, which other readers skip. F
 with one small read, ten times faster than by opening the file as HDF5.
 """
 
-import io
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -52,29 +51,17 @@ def write_arrays(path: Path, header: Header, arrays: Mapping[str, "np.ndarray"])
     header = msgspec.structs.replace(header, checksums=checksums)
     text = msgspec.json.encode(header)
     block_bytes = max(_BLOCK_BYTES, 1 << (len(_MAGIC) + _SIZE_DIGITS + len(text)).bit_length())
-    # HDF5 only lays the file out, in memory. Plain writes fill it in: they take no locks, let other threads run,
-    # and fail cleanly on a full disk.
-    layout = io.BytesIO()
-    early = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-    early.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-    with h5py.File(layout, "w", userblock_size=block_bytes) as file:
-        file.attrs.update(format_version=header.format_version, key=header.key)
-        offsets = {}
-        for name, array in sorted(arrays.items(), key=lambda item: item[1].nbytes):
-            dataset = file.create_dataset(name, array.shape, array.dtype, dcpl=early, fill_time="never")
-            offsets[name] = dataset.id.get_offset() if array.size else 0
-            if name == "coords" and header.patch_size_level0:
-                dataset.attrs["patch_size_level0"] = header.patch_size_level0
-        file.flush()
-        size_bytes = max(file.id.get_filesize(), *(offsets[name] + array.nbytes for name, array in arrays.items()))
-    with atomic(path) as temporary, temporary.open("wb") as output:
-        output.write(layout.getbuffer())
-        for name, array in arrays.items():
-            output.seek(offsets[name])
-            output.write(array.reshape(-1).view("u1").data)
+    # Through a Python file, HDF5 takes no locks, which some network file systems lack.
+    with atomic(path) as temporary, temporary.open("w+b") as output:
+        with h5py.File(output, "w", userblock_size=block_bytes) as file:
+            file.attrs.update(format_version=header.format_version, key=header.key)
+            file.update(arrays)
+            if "coords" in arrays and header.patch_size_level0:
+                file["coords"].attrs["patch_size_level0"] = header.patch_size_level0
+        size_bytes = output.seek(0, os.SEEK_END)
         output.seek(0)
         output.write(b"%s%0*d%s" % (_MAGIC, _SIZE_DIGITS, size_bytes, text))
-        output.truncate(size_bytes)
+        output.flush()
         os.fsync(output.fileno())
 
 
@@ -88,11 +75,8 @@ def read_header(path: Path, kind: type[H], key: str | None = None) -> H | None:
     except FileNotFoundError:
         return None
     end = len(_MAGIC) + _SIZE_DIGITS
-    if (
-        not block.startswith(_MAGIC)
-        or not block[len(_MAGIC) : end].isdigit()
-        or size_bytes < int(block[len(_MAGIC) : end])
-    ):
+    stated_size = block[len(_MAGIC) : end]
+    if not (block.startswith(_MAGIC) and stated_size.isdigit()) or size_bytes < int(stated_size):
         return None
     header = decode(block[end:].partition(b"\0")[0], kind, path)
     return header if header and key in (None, header.key) else None

@@ -37,7 +37,7 @@ class RecipeFile(Stored, Generic[R], frozen=True):
 
 
 class Workspace:
-    """A folder of tiles, features, models, heatmaps and predictions. Opening one writes nothing."""
+    """A folder of patch grids, features, models, heatmaps and predictions. Opening one writes nothing."""
 
     def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
         self.root = Path(root or Config(None).workspace).expanduser()
