@@ -2,13 +2,13 @@
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from wsipipe.mil.bags import ArrayReader, BagStore
 from wsipipe.mil.batch import BagTensors
 from wsipipe.mil.config import resolve
 from wsipipe.mil.explain import predict
-from wsipipe.mil.networks.network import build_network
-from wsipipe.mil.objectives import Classification
+from wsipipe.mil.networks.network import Network
 from wsipipe.mil.training import fit
 from wsipipe.mil.training.context import FitContext
 
@@ -17,7 +17,7 @@ SMALL = {"hidden": 16, "attention_width": 8, "heads": 2}
 BRIEF = {"epochs": 2, "min_steps": 0}
 VARIANTS = {
     "abmil": ("abmil", {}),
-    "gated": ("abmil", {"attention": "gated"}),
+    "plain": ("abmil", {"attention": "plain", "pool_deviation": False}),
     "mhim": ("mhim", {}),
     "mhim-transmil": ("mhim", {"student": "transmil", "masks": "lr-ham"}),
     "mhim-dsmil": ("mhim", {"student": "dsmil", "masks": "l-ham"}),
@@ -38,13 +38,13 @@ def settings(variant, recipe="default", **changes):
 
 
 def untrained(hp, classes=3):
+    """With random weights throughout, where the default would start the head at zero."""
     torch.manual_seed(0)
-    return build_network(hp, WIDTH, "classification", classes).eval()
+    return Network(hp._replace(network=replace(hp.network, initialisation="uniform")), WIDTH, classes).eval()
 
 
 def random_bag(size):
-    features = torch.randn(size, WIDTH)
-    return BagTensors(features, torch.randn(size), features.mean(0))
+    return BagTensors(torch.randn(size, WIDTH), torch.randn(size))
 
 
 def background(sizes, seed=0, look=0.2):
@@ -66,13 +66,6 @@ def store_of(bags, device="cpu"):
     return BagStore(ArrayReader(bags), 2**31, device)
 
 
-def fold_of(bags, hp):
-    labels = np.arange(len(bags)) % 2
-    return FitContext(
-        store_of(bags), torch.tensor(labels), list(range(len(bags))), [], Classification(labels, 2, hp), hp
-    )
-
-
 def fit_first(store, targets, count, hp, task="classification", seed=0):
     """Fit on the first `count` bags, of which a sixth validate."""
     cut, classes = count - count // 6, int(targets.max()) + 1 if task == "classification" else 0
@@ -81,3 +74,10 @@ def fit_first(store, targets, count, hp, task="classification", seed=0):
 
 def outputs(network, bags):
     return np.stack([predict(network, torch.from_numpy(bag)) for bag in bags])
+
+
+def context_of(bags, labels=None):
+    """All bags train."""
+    bag_numbers = np.arange(len(bags))
+    labels = bag_numbers % 2 if labels is None else labels
+    return FitContext(store_of(bags), labels, bag_numbers, bag_numbers.tolist(), [], "classification", 2)

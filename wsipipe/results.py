@@ -184,7 +184,7 @@ class MetricSet(Struct, frozen=True):
     metrics: dict[str, Estimate]
 
 
-class Part(Struct, frozen=True):
+class FoldMetrics(Struct, frozen=True):
     """Metrics of one fold, or their means over one repeat, whose `fold` is None."""
 
     repeat: int
@@ -233,8 +233,8 @@ class Evaluation(Struct, frozen=True):
     by_slide: MetricSet | None  # None when slides are pooled
     by_patient: MetricSet | None  # None when no patient's slides agree in label
     mixed_patients: int  # left out of `by_patient` because their slides differ in label
-    by_fold: list[Part]
-    by_repeat: list[Part]
+    by_fold: list[FoldMetrics]
+    by_repeat: list[FoldMetrics]
     resamples: int
     details: Details
     notes: list[str] = []  # on folds that lack a class or an event
@@ -256,6 +256,18 @@ class Comparison(Struct, frozen=True):
     difference: Estimate
     p_value: float | None
     other_key: str = ""  # tells when `other` has been replaced
+
+
+class ModelPart(Struct, frozen=True):
+    """A held-out main metric, and the share of the model's output that this part gives."""
+
+    name: str
+    weight: float
+    metric: str
+    estimate: Estimate
+    # The model's main metric minus this part's, where they differ
+    difference: Estimate | None = None
+    p_value: float | None = None
 
 
 class SiteRow(Struct, frozen=True):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NewType, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NewType, TypeVar, dataclass_transform, get_args
 
 import msgspec
 from msgspec import Meta
@@ -29,13 +29,20 @@ else:
 
 # Builds a user's own `nn.Module` from the number of features of a patch and the number of outputs
 AggregatorClass = Callable[[int, int], Any]
-ModelKind = Literal["abmil", "mhim", "transmil", "dsmil", "clam", "mean", "max"]
+ModelKind = Literal["abmil", "mhim", "transmil", "dsmil", "clam", "mean", "max", "linear"]
 RecipeKind = Literal["default", "paper"]
 Mpp = Annotated[float, Meta(ge=0.01, le=100)]
 Count = Annotated[int, Meta(ge=1, le=65_536)]
 Overlap = Annotated[float, Meta(ge=0, le=4096)]
 Seed = Annotated[int, Meta(ge=0, lt=2**31)]
+T = TypeVar("T")
 S = TypeVar("S", bound="Settings")
+
+
+@dataclass_transform(kw_only_default=True, field_specifiers=(field,))
+def keywords(group: type[T]) -> type[T]:
+    """A dataclass of keyword arguments. Each further method that it generated would slow down --help."""
+    return dataclass(kw_only=True, eq=False, repr=False)(group)
 
 
 def _help(text: str, metavar: str | None = None) -> Meta:
@@ -53,12 +60,12 @@ MovedSlides = Annotated[PathLike | None, _help("Where the slides are now, if the
 ModelName = Annotated[PathLike | None, _help("A model's name or folder.  [default: the only model]", "NAME")]
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class Settings:
     """A group of options. Each field's annotation holds its range and its help."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class TilingOptions(Settings):
     """What `tile` and `run` share."""
 
@@ -78,14 +85,14 @@ class TilingOptions(Settings):
     threads: Threads = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class TileSettings(TilingOptions):
     """The options of `tile`."""
 
     shard: Shard = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class EncodingOptions(Settings):
     """What `extract` and `run` share."""
 
@@ -99,7 +106,7 @@ class EncodingOptions(Settings):
     threads: Threads = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class ExtractSettings(EncodingOptions):
     """The options of `extract`."""
 
@@ -108,7 +115,7 @@ class ExtractSettings(EncodingOptions):
     shard: Shard = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class TrainingOptions(Settings):
     """What `train` and `run` share."""
 
@@ -142,7 +149,7 @@ class TrainingOptions(Settings):
     threads: Threads = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class TrainSettings(TrainingOptions):
     """The options of `train`."""
 
@@ -150,12 +157,12 @@ class TrainSettings(TrainingOptions):
     skip_missing: Annotated[bool, _help("Train although some labelled slides still await extraction.")] = False
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class RunSettings(TrainingOptions, EncodingOptions, TilingOptions):
     """The options of three commands, less those that pick among earlier results or split the work."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class ScoreSettings(Settings):
     """What `predict` and `heatmap` share."""
 
@@ -172,14 +179,14 @@ class ScoreSettings(Settings):
     threads: Threads = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class PredictSettings(ScoreSettings):
     """The options of `predict`."""
 
     labels: Annotated[PathLike | None, _help("Evaluate the predictions against this sheet.", "FILE")] = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class HeatmapSettings(ScoreSettings):
     """The options of `heatmap`."""
 
@@ -190,7 +197,7 @@ class HeatmapSettings(ScoreSettings):
     picture_px: Annotated[int, Meta(ge=400, le=12_000), _help("Long side of the map in the picture.")] = 1200
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class ImportSettings(Settings):
     """The options of `import`."""
 
@@ -201,7 +208,7 @@ class ImportSettings(Settings):
     ] = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class ViewSettings(Settings):
     """The options of `view`."""
 
@@ -211,7 +218,7 @@ class ViewSettings(Settings):
     slides: MovedSlides = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class DemoSettings(Settings):
     """The options of `demo`."""
 

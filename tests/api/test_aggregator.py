@@ -43,7 +43,7 @@ def train(aggregator, **options):
 def test_it_gets_the_same_folds_a_comparison_a_report_and_predictions(study):
     outcome, abmil = train(Attention), wsipipe.load_model("abmil")
     model = outcome.model
-    assert model.splits.equals(abmil.splits)
+    assert model.splits.fold.equals(abmil.splits.fold)
     assert model.metrics["value"]["slide", "auc"] > 0.9
     assert model.comparisons.loc["abmil", "other_value"] == abmil.metrics["value"]["slide", "auc"]
     assert "aggregated by a custom network, Attention" in (outcome.path / "report.html").read_text()

@@ -51,3 +51,20 @@ def test_a_bag_may_be_a_tensor_and_a_fold_must_exist(study):
     assert model.predict(torch.from_numpy(features)) == model.predict(features)
     with pytest.raises(wsipipe.UsageError, match="folds 0 to 2"):
         model.predict(features, [3])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"model": "max"}, {"target": "months", "task": "regression"}, {"time": "months", "event": "dead"}],
+    ids=["classes", "with validation", "regression", "survival"],
+)
+def test_every_model_shows_what_the_linear_model_gives_on_its_folds(study, options):
+    header, *rows = Path("labels.csv").read_text().splitlines()
+    Path("labels.csv").write_text("\n".join([f"{header},months,dead", *(f"{row},{n},1" for n, row in enumerate(rows))]))
+    model = wsipipe.train(name="m", **QUICK_TRAINING | options).model
+    linear = wsipipe.train(**options | {"model": "linear", "folds": QUICK_TRAINING["folds"]}).model
+    assert model.parts.weight.to_dict() == {"network": 1, "linear": 0}
+    expected = [one.metrics.loc["slide"].value.iloc[0] for one in (model, linear)]
+    assert model.parts.value.tolist() == pytest.approx(expected, abs=1e-4)
+    assert "linear model" in (model.folder / "report.html").read_text().lower()
+    assert len(wsipipe.heatmap(min(Path("slides").iterdir()), model="linear", picture_px=400).done) == 1

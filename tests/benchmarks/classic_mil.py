@@ -21,8 +21,7 @@ PUBLISHED = {
 }
 # These bags are a few rows of a table. They have no stain to ignore and no rare lesion to find.
 FOR_TABLES = {
-    "scorer": False, "bag_centring": 0, "damped_components": 0, "bag_noise": 0, "tile_noise": 0, "dropout": 0.5,
-    "label_smoothing": 0, "min_steps": 200,
+    "detectors": False, "components": 0, "equal_lengths": False, "bag_noise": 0, "tile_noise": 0, "dropout": 0.5,
 }  # fmt: skip
 # FOX and ELEPHANT are distributed already scaled.
 SCALED = ("fox", "elephant")

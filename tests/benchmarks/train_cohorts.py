@@ -1,17 +1,19 @@
 """What the training benchmarks share: their cohorts as workspaces, and one run's figure."""
 
 import json
+import tempfile
 from pathlib import Path
 
 import h5py
 import numpy as np
+import pandas
 
 import wsipipe
 
 
-def lung_bags(folder):
-    """The bags of a folder with bags.npz (features, bag, slide_id), by slide id."""
-    data = dict(np.load(folder / "bags.npz"))
+def read_bags(path):
+    """The bags of an .npz file with `features`, `bag` and `slide_id`, by slide id."""
+    data = dict(np.load(path))
     return {slide_id: data["features"][data["bag"] == index] for index, slide_id in enumerate(data["slide_id"])}
 
 
@@ -23,17 +25,50 @@ def write_bags(bags, folder):
     return folder
 
 
-def import_lesions(folder, scratch):
+def import_made(folder, scratch):
     """Import a folder with features/ and labels.csv, and return the options that train on it."""
-    workspace = Path(scratch, f"lesions-{folder.name}")
+    workspace, sheet = Path(tempfile.mkdtemp(dir=scratch)), folder / "labels.csv"
     wsipipe.import_features(folder / "features", workspace=workspace)
-    return {"workspace": workspace, "labels": folder / "labels.csv"}
+    is_number = pandas.read_csv(sheet).label.dtype.kind == "f"
+    return {"workspace": workspace, "labels": sheet, **({"task": "regression"} if is_number else {})}
+
+
+def import_real(folder, scratch):
+    """Import the bags of all tasks in a folder, and return their workspace."""
+    bags = {name: bag for part in sorted(folder.glob("bags-*.npz")) for name, bag in read_bags(part).items()}
+    wsipipe.import_features(write_bags(bags.items(), Path(scratch, "real-bags")), workspace=Path(scratch, "real"))
+    return Path(scratch, "real")
+
+
+def real_studies(folder, workspace):
+    """The options that train on each sheet, with folds by patient and, where every class has five sites, by site."""
+    studies = {}
+    for sheet in sorted(folder.glob("*.csv")):
+        table = pandas.read_csv(sheet, dtype={"site": str})
+        survival = {"time": "days", "event": "event"} if "event" in table else {}
+        has_sites = survival or table.groupby("label").site.nunique().min() >= 5
+        for by in ("patient", "site") if has_sites else ("patient",):
+            studies[sheet.stem, f"by {by}"] = {"workspace": workspace, "labels": sheet, "group_by": by, **survival}
+    return studies
+
+
+def is_judged_by_accuracy(model):
+    """Made tasks of many classes are too easy for an AUC to tell models apart."""
+    return len(model.classes) > 2 and model.card.plan.grouped_by == "split"
+
+
+def main_figure(model):
+    """The mean over the folds of the AUC, the accuracy, R² or the C-index."""
+    by_slide = model.metrics.loc["slide"].value
+    return by_slide["accuracy"] if is_judged_by_accuracy(model) else by_slide.iloc[0]
 
 
 def import_lung(folder, scratch):
     """Import a folder with bags.npz and clinical.csv, and return the options that train on its subtypes."""
     workspace = Path(scratch, "lung")
-    wsipipe.import_features(write_bags(lung_bags(folder).items(), Path(scratch, "lung-bags")), workspace=workspace)
+    wsipipe.import_features(
+        write_bags(read_bags(folder / "bags.npz").items(), Path(scratch, "lung-bags")), workspace=workspace
+    )
     return {"workspace": workspace, "labels": folder / "clinical.csv", "target": "oncotree_code", "group_by": "patient"}
 
 

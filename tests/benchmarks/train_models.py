@@ -1,8 +1,8 @@
-"""Held-out AUC of every model, and of MHIM's four masks, as a Markdown table.
+"""The held-out figure of every model, and of MHIM's four masks, as a Markdown table.
 
-    python -m tests.benchmarks.train_models [--lesions DIR...] [--lung DIR] [--rows NAME...] [--seeds 0 1 2]
+    python -m tests.benchmarks.train_models [--made DIR...] [--lung DIR] [--rows NAME...] [--seeds 0 1 2]
 
-A lesion cohort holds features/<slide>.h5 and labels.csv with a split column. The lung cohort holds bags.npz and
+A made cohort holds features/<slide>.h5 and labels.csv with a split column. The lung cohort holds bags.npz and
 clinical.csv, and is cross-validated by patient.
 """
 
@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.benchmarks.train_cohorts import import_lesions, import_lung, train_and_measure
+import wsipipe
+from tests.benchmarks.train_cohorts import import_lung, import_made, main_figure
 
 ROWS = {
     "abmil": ("abmil", {}),
@@ -25,8 +26,10 @@ ROWS = {
     "clam": ("clam", {}),
     "mean": ("mean", {}),
     "max": ("max", {}),
-    "abmil-gated": ("abmil", {"attention": "gated"}),
-    "abmil-no-scorer": ("abmil", {"scorer": False}),
+    "linear": ("linear", {}),
+    "abmil-plain": ("abmil", {"attention": "plain"}),
+    "abmil-no-detectors": ("abmil", {"detectors": False}),
+    "clam-multi": ("clam", {"branches": "multi"}),
     "mean-instance": ("mean", {"level": "instance"}),
     "max-instance": ("max", {"level": "instance"}),
     "mhim-dsmil": ("mhim", {"student": "dsmil"}),
@@ -36,14 +39,14 @@ ROWS = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--lesions", type=Path, nargs="+", default=[])
+    parser.add_argument("--made", type=Path, nargs="+", default=[])
     parser.add_argument("--lung", type=Path)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[100, 101, 102])
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        cohorts = {folder.name: import_lesions(folder, scratch) for folder in args.lesions}
+        cohorts = {folder.name: import_made(folder, scratch) for folder in args.made}
         if args.lung:
             cohorts[args.lung.name] = import_lung(args.lung, scratch)
         print(f"| Model | {' | '.join(cohorts)} |\n{'|---' * (len(cohorts) + 1)}|")
@@ -51,9 +54,14 @@ def main():
             model, changes = ROWS[row]
             cells = []
             for cohort in cohorts.values():
+                if model == "clam" and cohort.get("task") == "regression":
+                    cells.append("classes only")
+                    continue
                 options = {**cohort, "model": model, "set": changes, "threads": args.threads}
-                aucs = [train_and_measure(**options, seed=seed)["auc"]["value"] for seed in args.seeds]
-                cells.append(f"{np.mean(aucs):.3f} ({', '.join(f'{auc:.3f}' for auc in aucs)})")
+                figures = [
+                    main_figure(wsipipe.train(**options, seed=seed, overwrite=True).model) for seed in args.seeds
+                ]
+                cells.append(f"{np.mean(figures):.3f} ({', '.join(f'{figure:.3f}' for figure in figures)})")
             print(f"| {row} | {' | '.join(cells)} |", flush=True)
 
 

@@ -1,21 +1,28 @@
-"""ABMIL and MHIM as they are usually written in PyTorch: the baseline of train_speed.py."""
+"""ABMIL and MHIM as they are usually written in PyTorch: the baseline of the training benchmarks."""
 
 import copy
 import math
 
+import numpy as np
 import torch
+from lifelines.utils import concordance_index
+from sklearn.metrics import r2_score, roc_auc_score
 from torch import nn
 from torch.nn import functional
+
+from tests.benchmarks.train_cohorts import is_judged_by_accuracy
+from wsipipe.cohort.splits import plan_folds
+from wsipipe.steps.labelling import target_array
 
 
 class PlainABMIL(nn.Module):
     """The network of `--recipe paper`."""
 
-    def __init__(self, width, activation=nn.Tanh, bias=True):
+    def __init__(self, width, activation=nn.Tanh, bias=True, outputs=2):
         super().__init__()
         self.projection = nn.Sequential(nn.Linear(width, 512), nn.ReLU(), nn.Dropout(0.25))
         self.attention = nn.Sequential(nn.Linear(512, 128, bias), activation(), nn.Linear(128, 1, bias))
-        self.head = nn.Linear(512, 2)
+        self.head = nn.Linear(512, outputs)
 
     def forward(self, features):
         patches = self.projection(features)
@@ -29,7 +36,7 @@ class PlainTraining:
 
     def __init__(self, network):
         self.network = network
-        self.optimiser = torch.optim.Adam(network.parameters(), 2e-4, weight_decay=1e-5)
+        self.optimiser = torch.optim.Adam(network.parameters(), 2e-4, weight_decay=1e-5, fused=True)
 
     def descend(self, loss):
         self.optimiser.zero_grad()
@@ -79,16 +86,45 @@ def standardised(bags, train):
     return [(bag.float() - mean) / deviation for bag in bags]
 
 
-def cross_validate(bags, labels, folds, epochs):
-    """Held-out log-odds of each bag, from each fold's epoch with the lowest validation loss."""
-    log_odds = torch.zeros(len(bags))
-    for fold in folds:
-        scaled, training = standardised(bags, fold.train), PlainTraining(PlainABMIL(bags[0].shape[1]))
-        best_loss, best_state = math.inf, None
-        for _ in range(epochs):
-            training.epoch(scaled, labels, fold.train)
-            if (loss := functional.cross_entropy(training.logits(scaled, fold.val), labels[fold.val])) < best_loss:
-                best_loss, best_state = loss, copy.deepcopy(training.network.state_dict())
-        training.network.load_state_dict(best_state)
-        log_odds[fold.test] = training.logits(scaled, fold.test).diff()[:, 0]
-    return log_odds
+def task_loss(task, outputs, targets):
+    if task == "classification":
+        return functional.cross_entropy(outputs, targets)
+    if task == "regression":
+        return functional.mse_loss(outputs[:, 0], targets)
+    (time, event), risk = targets.T, outputs[:, 0]
+    return (risk.masked_fill(time[:, None] > time, -math.inf).logsumexp(1) - risk) @ event / event.sum().clamp(min=1)
+
+
+def held_out_outputs(bags, targets, task, fold, epochs):
+    """From the epoch with the lowest validation loss. A step is one bag, or 16 for Cox's loss."""
+    scaled, outputs = standardised(bags, fold.train), int(targets.max()) + 1 if task == "classification" else 1
+    training, best_loss, best_outputs = PlainTraining(PlainABMIL(bags[0].shape[1], outputs=outputs)), math.inf, None
+    for _ in range(epochs):
+        training.network.train()
+        for step in torch.tensor(fold.train)[torch.randperm(len(fold.train))].split(16 if task == "survival" else 1):
+            found = torch.stack([training.network(scaled[index])[0] for index in step])
+            training.descend(task_loss(task, found, targets[step]))
+        if (loss := task_loss(task, training.logits(scaled, fold.val), targets[fold.val])) < best_loss:
+            best_loss, best_outputs = loss, training.logits(scaled, fold.test)
+    return best_outputs
+
+
+def plain_figure(model, features, epochs):
+    """Plain ABMIL's main figure on a model's cohort and test folds."""
+    cohort, recipe, task = model.card.cohort, model.card.recipe, model.target.task
+    bags = [torch.from_numpy(features[bag.name].features) for bag in cohort.bags]
+    targets = torch.tensor(target_array(cohort), dtype=torch.int64 if model.classes else torch.float32)
+    targets = (targets - targets.mean()) / targets.std() if task == "regression" else targets
+    torch.manual_seed(recipe.seed)
+    found = []
+    for fold in plan_folds(cohort, recipe.folds, recipe.repeats, recipe.group_by, recipe.seed).folds:
+        outputs, truth = held_out_outputs(bags, targets, task, fold, epochs), targets[fold.test]
+        if task == "survival":
+            found.append(concordance_index(truth[:, 0], -outputs[:, 0], truth[:, 1]))
+        elif task == "regression":
+            found.append(r2_score(truth, outputs[:, 0]))
+        elif is_judged_by_accuracy(model):
+            found.append((outputs.argmax(1) == truth).float().mean())
+        else:
+            found.append(np.mean([roc_auc_score(truth == c, outputs.softmax(1)[:, c]) for c in truth.unique()]))
+    return np.nanmean(found)

@@ -145,7 +145,7 @@ def test_extraction_needs_no_shared_memory_and_no_file_locks(study, encoder, mon
     open_hdf5 = h5py.File
 
     def without_locks(file, *arguments, locking=None, **options):
-        if locking is not False and not isinstance(file, io.BytesIO):
+        if locking is not False and not isinstance(file, io.IOBase):
             raise OSError(errno.ENOLCK, "No locks available")
         return open_hdf5(file, *arguments, locking=locking, **options)
 

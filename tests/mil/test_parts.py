@@ -1,25 +1,23 @@
-"""Tasks, layers, sampling and the optimiser, each against a case worked out apart from the code."""
+"""Objectives, layers and the optimiser, each against a case worked out apart from the code."""
 
 import math
 
 import numpy as np
 import pytest
 import torch
+from sklearn.decomposition import PCA
 from sklearn.metrics import roc_auc_score
+from sklearn.preprocessing import scale
 from torch import nn
 
 from wsipipe.errors import WsipipeError
-from wsipipe.mil.config import resolve
-from wsipipe.mil.layers import Dropout, Standardiser
-from wsipipe.mil.networks.conditioning import Conditioner
-from wsipipe.mil.networks.scorer import smooth_max
-from wsipipe.mil.objectives import Classification, Regression, Survival
+from wsipipe.mil.layers import Dropout, mean_and_deviation
+from wsipipe.mil.networks.reducer import Reducer
+from wsipipe.mil.objectives import Classification, Cox, DiscreteHazards, Regression
+from wsipipe.mil.options import InputOptions, WholeBagOptions
 from wsipipe.mil.training.checkpoint import Checkpoint
 from wsipipe.mil.training.optimiser import Adam
-from wsipipe.mil.training.sampling import draw
 from wsipipe.results import EpochRecord
-
-HP = resolve("abmil")
 
 
 @pytest.fixture(autouse=True)
@@ -27,37 +25,21 @@ def seeded():
     torch.manual_seed(0)
 
 
-def test_classes_weigh_the_same():
-    objective = Classification(np.array([0, 0, 0, 1]), 2, HP)
-    losses = objective.loss(torch.zeros(2, 2), torch.tensor([0, 1]))
-    assert losses.tolist() == pytest.approx([2 / 3 * math.log(2), 2 * math.log(2)])
-
-
-def test_labels_are_smoothed_only_in_training():
-    objective, logits, label = (
-        Classification(np.array([0, 1]), 2, HP),
-        torch.tensor([[0, math.log(3)]]),
-        torch.tensor([1]),
-    )
-    assert objective.loss(logits, label).item() == pytest.approx(-math.log(0.75))
-    assert objective.training_loss(logits, label).item() == pytest.approx(-0.9 * math.log(0.75) - 0.1 * math.log(0.25))
-
-
 def test_the_validation_score_is_the_auc():
     labels, logits = torch.arange(30) % 3, torch.randn(30, 3)
-    score = Classification(labels.numpy(), 3, HP).score(logits, labels)
+    score = Classification(np.ones(3)).score(logits, labels)
     assert score == pytest.approx(roc_auc_score(labels, logits.softmax(1), multi_class="ovr"))
 
 
 def test_regression_works_in_standard_deviations():
-    objective = Regression(np.array([40.0, 60]), 0, HP)
+    objective = Regression(np.array([40.0, 60]))
     assert objective.loss(torch.zeros(2, 1), torch.tensor([60.0, 100])).tolist() == [0.5, 2 * (5 - 1)]
 
 
 def test_survival_loss():
     # Bins meet at the median event time, 2. Of the four patients one dies in the first; of three, one in the second.
     targets = np.array([[1, 1], [3, 1], [4, 0], [5, 0]], float)
-    objective = Survival(targets, 0, resolve("abmil", overrides={"time_bins": 2}))
+    objective = DiscreteHazards(targets, 2)
     first, second = (odds / (1 + odds) for odds in (2 * 1.5 / 3.5, 2 * 1.5 / 2.5))  # the risk doubles the odds
     likelihoods = [first, (1 - first) * second, (1 - first) * (1 - second)]
     losses = objective.loss(torch.full((3, 1), math.log(2)), objective.encode(targets[:3]))
@@ -66,46 +48,14 @@ def test_survival_loss():
 
 def test_concordance_skips_pairs_that_censoring_hides():
     targets = np.array([[1, 1], [2, 0], [3, 1], [4, 0]], float)
-    objective = Survival(targets, 0, HP)
+    objective = Cox()
     assert objective.score(torch.tensor([[2.0], [9], [1], [0]]), objective.encode(targets)) == 3 / 4
-
-
-def test_standardising_ignores_a_constant_feature():
-    standardiser = Standardiser(2)
-    standardiser.fit(torch.tensor([[1.0, 7], [5, 7]]).half())
-    assert standardiser(torch.tensor([[7.0, 100]])).tolist() == [[2, 0]]
 
 
 def test_dropout_keeps_the_mean():
     dropped = Dropout(0.25)(torch.ones(100_001))
     assert dropped.unique().tolist() == pytest.approx([0, 4 / 3])
     assert dropped.mean() == pytest.approx(1, abs=0.01)
-
-
-def test_conditioning_centres_and_damps():
-    conditioner = Conditioner(2, resolve("abmil", overrides={"damped_components": 1})).eval()
-    conditioner.fit(torch.tensor([6.0, 1]).diag())
-    # The first feature is halved, by 1 / sqrt(1 + 6 / 2), which leaves 2.5 of the total variance of 7.
-    conditioned = conditioner(torch.tensor([[[5.0, 3]]]), torch.tensor([[2.0, 0]]))
-    assert conditioned.flatten().tolist() == pytest.approx(np.array([2, 3]) * math.sqrt(7 / 2.5), rel=1e-4)
-
-
-def test_training_noise_has_the_set_deviations():
-    noise = Conditioner(50, HP)(torch.zeros(100, 200, 50), torch.zeros(100, 50))
-    assert noise.mean(1).std() == pytest.approx(HP.bag_noise, rel=0.05)
-    assert noise.std(1).mean() == pytest.approx(HP.tile_noise, rel=0.05)
-
-
-def test_smooth_max():
-    assert smooth_max(torch.tensor([[0], [math.log(7) / 2]]), 2) == pytest.approx(math.log(4) / 2)
-
-
-def test_sampled_sums_are_unbiased_and_keep_the_lesion():
-    prior, values = torch.where(torch.arange(200) == 7, 10.0, 0), torch.rand(200)
-    draws = [draw(prior, 20) for _ in range(1000)]
-    assert all(len(rows) == 20 and 7 in rows for rows, _ in draws)
-    sums = torch.stack([values[rows] @ log_weights.exp() for rows, log_weights in draws])
-    assert sums.mean().item() == pytest.approx(values.sum().item(), rel=0.03)
 
 
 def test_adam_matches_the_update_rule():
@@ -123,7 +73,7 @@ def test_adam_matches_the_update_rule():
     ("select_by", "kept", "stops"), [("loss", 1, True), ("score", 2, False), ("last", 4, False), ("average", 3, False)]
 )
 def test_checkpoint_choice(select_by, kept, stops):
-    checkpoint = Checkpoint(resolve("abmil", overrides={"select_by": select_by, "patience": 3}), 4)
+    checkpoint = Checkpoint(WholeBagOptions(select_by=select_by, patience=3), 4)
     network = nn.Linear(1, 1)
     for epoch, (loss, score) in enumerate([(0.3, 0.7), (0.4, 0.9), (0.5, 0.8), (0.6, 0.8)], 1):
         nn.init.constant_(network.bias, epoch)
@@ -133,7 +83,51 @@ def test_checkpoint_choice(select_by, kept, stops):
 
 
 def test_a_run_without_a_finite_loss_is_an_error():
-    checkpoint, network = Checkpoint(HP, 1), nn.Linear(1, 1)
+    checkpoint, network = Checkpoint(WholeBagOptions(), 1), nn.Linear(1, 1)
     checkpoint.offer(EpochRecord("network", 1, None, None, None), network)
     with pytest.raises(WsipipeError, match="learning_rate"):
         checkpoint.restore(network)
+
+
+def test_classes_have_their_weights():
+    losses = Classification(np.array([2 / 3, 2])).loss(torch.zeros(2, 2), torch.tensor([0, 1]))
+    assert losses.tolist() == pytest.approx([2 / 3 * math.log(2), 2 * math.log(2)])
+
+
+def test_cox_loss_is_the_mean_over_the_events():
+    # Hazards of 1, 2, 3 and 4. The first dies with all at risk, the second is censored, and the third dies beside one.
+    risks, targets = torch.tensor([[1.0], [2], [3], [4]]).log(), torch.tensor([[1.0, 1], [2, 0], [3, 1], [4, 0]])
+    assert Cox().loss(risks, targets).mean().item() == pytest.approx(-(math.log(1 / 10) + math.log(3 / 7)) / 2)
+
+
+def test_cox_loss_is_zero_without_an_event():
+    assert Cox().loss(torch.randn(2, 1), torch.tensor([[1.0, 0], [2, 0]])).tolist() == [0, 0]
+
+
+def test_standardising_ignores_a_constant_feature():
+    reducer = Reducer(InputOptions(components=0), 2)
+    reducer.fit(torch.tensor([[1.0, 7], [5, 7]]).half())
+    assert reducer(torch.tensor([[7.0, 100]])).tolist() == [[2, 0]]
+
+
+def test_the_reducer_gives_principal_components_with_a_mean_variance_of_one():
+    patches, reducer = torch.randn(500, 8) @ torch.randn(8, 8) + 5, Reducer(InputOptions(components=3), 8)
+    reducer.fit(patches)
+    expected = PCA(3).fit_transform(scale(patches.double().numpy()))
+    np.testing.assert_allclose(reducer(patches).abs(), abs(expected) / expected.std(), atol=1e-3)
+
+
+def test_pooled_mean_and_deviation():
+    pooled = mean_and_deviation(torch.tensor([[[0.0], [4]]]), torch.tensor([[[0.75, 0.25]]]))
+    assert pooled.flatten().tolist() == pytest.approx([1, math.sqrt(3)], rel=1e-2)
+
+
+def test_decoupled_weight_decay_is_adamw():
+    ours, theirs = (torch.tensor([2.0], requires_grad=True) for _ in range(2))
+    optimiser, reference = Adam([ours], 0.1, 0.5, decoupled=True), torch.optim.AdamW([theirs], 0.1, weight_decay=0.5)
+    for _ in range(3):
+        optimiser.descend((ours**3).sum())
+        reference.zero_grad()
+        (theirs**3).sum().backward()
+        reference.step()
+    assert ours.item() == pytest.approx(theirs.item())

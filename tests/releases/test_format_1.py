@@ -51,20 +51,18 @@ def test_its_models_score_as_they_did_without_the_weights(stored, name):
         assert (basis, score) == (before[slide_id][0], pytest.approx(before[slide_id][1], abs=1e-4))
 
 
-def test_nothing_is_tiled_encoded_trained_or_drawn_again(stored):
+def test_nothing_is_tiled_encoded_or_drawn_again(stored):
     folds, weights = results("wsipipe-out/models/*/*.safetensors"), write_weights("weights.safetensors")
     for _ in range(2):
         steps = [wsipipe.tile("slides", **TILING), wsipipe.tile("slides"), wsipipe.extract(**weights)]
-        steps += [wsipipe.train(name=name, **MODELS[name]) for name in ("abmil", "mhim", "survival")]
-        assert [(len(step.reused), step.done, step.failed) for step in steps] == [(8, [], {})] * 6
+        assert [(len(step.reused), step.done, step.failed) for step in steps] == [(8, [], {})] * 3
         assert wsipipe.heatmap("slides/s1.tif", model="abmil", picture_px=400).reused == ["s1"]
         shutil.copytree("slides", "copies", copy_function=shutil.copy)
         shutil.rmtree("slides")
         Path("copies").rename("slides")
     assert results("wsipipe-out/models/*/*.safetensors") == folds
-    metrics = json.loads(Path("wsipipe-out/models/survival/metrics.json").read_text())["evaluation"]
-    by_fold = [part["metrics"]["c_index"] for part in metrics["by_fold"]]
-    assert metrics["by_slide"]["metrics"]["c_index"]["value"] == pytest.approx(sum(by_fold) / 2)
+    by_fold = [part.metrics["c_index"] for part in wsipipe.load_model("survival").evaluation.by_fold]
+    assert wsipipe.load_model("survival").metrics.loc["slide"].value["c_index"] == pytest.approx(sum(by_fold) / 2)
 
 
 def test_status_and_the_viewer_show_all_of_it(stored):
@@ -78,19 +76,9 @@ def test_status_and_the_viewer_show_all_of_it(stored):
 
 def test_its_imported_features_are_not_copied_again(stored):
     before = scores("imported/predictions/abmil.csv")
-    steps = [
-        wsipipe.import_features("clam", workspace="imported"),
-        wsipipe.train(workspace="imported", **MODELS["abmil"]),
-    ]
-    steps.append(wsipipe.predict(workspace="imported"))
-    assert [len(step.reused) for step in steps] == [8] * 3
+    steps = [wsipipe.import_features("clam", workspace="imported"), wsipipe.predict(workspace="imported")]
+    assert [len(step.reused) for step in steps] == [8] * 2
     assert scores(steps[-1].path) == before
-
-
-def test_only_the_model_whose_method_was_corrected_is_trained_again(stored):
-    assert "Model unbalanced: out of date" in "\n".join(wsipipe.status().lines)
-    assert len(wsipipe.train(name="unbalanced", **MODELS["unbalanced"]).done) == 8
-    assert list(Path("wsipipe-out/models/.replaced").glob("unbalanced-*/fold-0.safetensors"))
 
 
 def test_other_weights_with_the_same_fingerprint_get_features_of_their_own(stored):
@@ -121,3 +109,12 @@ def test_a_slide_that_was_misread_is_processed_again(here, monkeypatch):
     since_format_2 = ("stamp", "content_hash", "overview_hash", "predates_hashes")
     path.write_text(json.dumps({name: value for name, value in record.items() if name not in since_format_2}))
     assert (wsipipe.tile("a.tif").done, wsipipe.tile("a.tif").reused) == (["a"], ["a"])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_train_gives_the_present_recipe_and_keeps_the_stored_model(stored, name):
+    assert "Model unbalanced: out of date" in "\n".join(wsipipe.status().lines)
+    weights = Path(f"wsipipe-out/models/{name}/fold-0.safetensors").read_bytes()
+    assert len(wsipipe.train(name=name, **MODELS[name]).done) == 8
+    (kept,) = Path("wsipipe-out/models/.replaced").glob(f"{name}-*/fold-0.safetensors")
+    assert kept.read_bytes() == weights

@@ -146,7 +146,7 @@ def test_every_damaged_output_is_made_again(study, encoder, damage):
 def test_damage_that_leaves_the_date_alone_is_found_when_the_features_are_read(study, encoder):
     path = study.features / "s03.h5"
     whole = arrays(path)["features"]
-    rewrite_keeping_the_date(path, path.read_bytes()[:-2] + b"xx")
+    rewrite_keeping_the_date(path, path.read_bytes().replace(whole.tobytes(), whole.tobytes()[:-2] + b"xx"))
     assert "is damaged" in wsipipe.predict("slides").failed["s03"]
     assert wsipipe.extract(**encoder).done == ["s03"]
     np.testing.assert_array_equal(arrays(path)["features"], whole)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from msgspec.structs import replace
 
 from wsipipe.cohort.groups import link
 from wsipipe.errors import UsageError, WsipipeError
@@ -72,6 +73,12 @@ def plan_folds(
     if group_by == "auto" and obstacle and any(bag.site for bag in cohort.bags):
         description += f" (not by site, because {obstacle})"
     return Plan(tuple(planned), "site" if by_site else "patient", description)
+
+
+def without_validation(fold: Fold, cohort: Cohort) -> Fold:
+    """For a model that needs no validation set: its bags train too, unless the sheet itself set them aside."""
+    is_given = any(_SIDES.get((cohort.bags[bag].split or "").casefold()) == "val" for bag in fold.val)
+    return fold if is_given else replace(fold, train=sorted(fold.train + fold.val), val=[])
 
 
 def _sites(cohort: Cohort) -> np.ndarray:

@@ -57,7 +57,7 @@ def draw_cohort(folder: Path) -> None:
     write_bytes(sheet, text)
 
 
-@dataclass(frozen=True)
+@dataclass
 class DemoArguments(DemoSettings, Places):
     """What `demo` takes."""
 

@@ -27,7 +27,7 @@ from wsipipe.workspace.records import cohort_records
 from wsipipe.workspace.result_folder import grid_results
 
 
-@dataclass(frozen=True)
+@dataclass
 class ExtractArguments(ExtractSettings, Places):
     """What `extract` takes."""
 

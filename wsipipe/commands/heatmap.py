@@ -25,7 +25,7 @@ from wsipipe.workspace.predictions import LOCALISATION_FILE, heatmap_results
 from wsipipe.workspace.result_folder import rebuild
 
 
-@dataclass(frozen=True)
+@dataclass
 class HeatmapArguments(HeatmapSettings, OwnAggregator, Places):
     """What `heatmap` takes."""
 

@@ -14,7 +14,7 @@ from wsipipe.workspace.batch import for_each_slide
 from wsipipe.workspace.outcome import Outcome
 
 
-@dataclass(frozen=True)
+@dataclass
 class ImportArguments(ImportSettings, Places):
     """What `import_features` takes."""
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     import pandas
 
 
-@dataclass(frozen=True)
+@dataclass
 class PredictArguments(PredictSettings, OwnAggregator, Places):
     """What `predict` takes."""
 

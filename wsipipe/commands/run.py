@@ -31,7 +31,7 @@ from wsipipe.workspace.outcome import Outcome
 from wsipipe.workspace.records import cohort_records
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunArguments(RunSettings, Places):
     """What `run` takes."""
 

@@ -25,7 +25,7 @@ from wsipipe.workspace.records import (
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class TileArguments(TileSettings, Places):
     """What `tile` takes."""
 

@@ -30,7 +30,7 @@ from wsipipe.workspace.records import read_record
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class TrainArguments(TrainSettings, OwnAggregator, Places):
     """What `train` takes."""
 
@@ -80,7 +80,7 @@ def train(settings: TrainArguments, context: Context) -> TrainOutcome:
     outcome.lines += [
         f"Splits: {study.plan.description}",
         *summary_lines(metrics.evaluation),
-        *finding_lines(metrics.site_audit, metrics.comparisons),
+        *finding_lines(metrics.site_audit, metrics.comparisons, metrics.parts),
         f"Model {name}{' is already up to date' if outcome.reused else ''} in {folder}",
         f"Report: {folder / REPORT_FILE}",
     ]

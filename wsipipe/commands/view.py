@@ -27,7 +27,7 @@ def _find_moved_slides(space: Workspace, model: Model | None, folder: PathLike, 
         raise no_slide_there(folder)
 
 
-@dataclass(frozen=True)
+@dataclass
 class ViewArguments(ViewSettings, OwnAggregator, Places):
     """What `view` takes."""
 

@@ -1,15 +1,17 @@
 """A cohort's bags, held in memory as far as a budget allows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from wsipipe.mil.config import Hyperparameters
+from wsipipe.errors import WsipipeError
+from wsipipe.mil.config import Hyperparameters, resolve
 from wsipipe.mil.layers import mean_patch
 from wsipipe.mil.memory import release_freed_memory, working_bytes
+from wsipipe.mil.unusual import unusual_rows
 
 _GPU_SHARE = 0.6
 
@@ -67,7 +69,8 @@ class BagStore:
         self._reader = reader
         self._kept: dict[int, Tensor] = {}
         self._means: dict[int, Tensor] = {}
-        working = working_bytes(self.sizes, self.width, hp or Hyperparameters())
+        self._unusual: dict[int, Tensor] = {}
+        working = working_bytes(self.sizes, self.width, hp or resolve("abmil"))
         self._room = {torch.device("cpu"): memory_budget_bytes - working}
         if self.device.type == "cuda":
             free, _ = torch.cuda.mem_get_info(self.device)
@@ -85,15 +88,25 @@ class BagStore:
             bag = bag.index_select(0, to_device(rows, bag.device))
         return to_device(bag, self.device)
 
-    def mean(self, index: int) -> Tensor:
-        """A bag's mean patch [width] in float32. It is remembered, so that later folds need not read the bag for it."""
+    def _mean(self, index: int) -> Tensor:
         if index not in self._means:
             self._means[index] = mean_patch(self.read(index))
         return self._means[index]
 
-    def means(self) -> np.ndarray:
-        """Every bag's mean patch, [bags, width]."""
-        return np.stack([self.mean(index).cpu().numpy() for index in range(len(self.sizes))])
+    def means(self, indices: Iterable[int] | None = None) -> np.ndarray:
+        """The mean patches [bags, width] of these bags, or of all."""
+        wanted = range(len(self.sizes)) if indices is None else indices
+        means = np.stack([self._mean(index).cpu().numpy() for index in wanted])
+        if not np.isfinite(means).all():
+            raise WsipipeError("The features of a slide are not finite. Check them for NaN or infinity.")
+        return means
+
+    def unusual_rows(self, index: int) -> Tensor:
+        """The rows of a bag's least typical patches. They depend on no label, so all folds share one read."""
+        if index not in self._unusual:
+            bag = self.read(index)
+            self._means[index], self._unusual[index] = mean_patch(bag), unusual_rows(bag).cpu()
+        return self._unusual[index]
 
     def _keep(self, index: int, bag: Tensor) -> Tensor:
         for place, room in self._room.items():

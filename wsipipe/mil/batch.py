@@ -12,32 +12,34 @@ from torch.nn.utils.rnn import pad_sequence
 class BagTensors(NamedTuple):
     """One bag, or a sample of its patches, as a network takes it."""
 
-    features: Tensor  # [N, D], as stored
-    bias: Tensor  # [N], added to the attention logits: the scorer's prior and the sampling correction
-    mean: Tensor  # [D]: of the whole bag, before any patch was masked or left out
+    patches: Tensor  # [N, width], from the network's reducer
+    bias: Tensor  # [N], added to the attention logits
 
 
 class Batch(NamedTuple):
     """B bags, padded to the largest. `sizes` are their own numbers of patches."""
 
-    features: Tensor  # [B, N, D]
+    patches: Tensor  # [B, N, width]
     bias: Tensor  # [B, N], -inf on padding
-    means: Tensor  # [B, D]
     sizes: list[int]
 
 
 def collate(bags: Sequence[BagTensors]) -> Batch:
     """Pad the bags into one batch."""
-    features, bias, means = (list(part) for part in zip(*bags, strict=True))
-    return Batch(pad(features, 0), pad(bias, -math.inf), torch.stack(means), [len(bag) for bag in features])
+    patches, bias = [bag.patches for bag in bags], [bag.bias for bag in bags]
+    return Batch(pad(patches, 0), pad(bias, -math.inf), list(map(len, patches)))
+
+
+def unpadded(patches: Tensor) -> Batch:
+    """A batch of bags [B, N, width] that are all of one size."""
+    bag_count, size, _ = patches.shape
+    return Batch(patches, torch.zeros(bag_count, size, device=patches.device), [size] * bag_count)
 
 
 def pad(tensors: list[Tensor], value: float) -> Tensor:
     """Stack along a new first axis. A lone tensor is not copied."""
     if len(tensors) == 1:
         return tensors[0][None]
-    if len({tensor.dtype for tensor in tensors}) > 1:
-        tensors = [tensor.float() for tensor in tensors]
     return pad_sequence(tensors, batch_first=True, padding_value=value)
 
 

@@ -1,4 +1,4 @@
-"""What is predicted: classes, a number or survival. A task is built from the training targets alone."""
+"""What is predicted: classes, a number or survival. An objective is built from the training targets alone."""
 
 from abc import ABC, abstractmethod
 
@@ -7,22 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from wsipipe.mil.config import Hyperparameters
-
 
 class Objective(nn.Module, ABC):
     """Outputs are [B, outputs]. In the target's units they are `centre + spread * output`."""
 
     centre = 0.0
     spread = 1.0
-
-    def __init__(self, targets: np.ndarray, class_count: int, hp: Hyperparameters) -> None:
-        super().__init__()
-
-    @staticmethod
-    def directions(class_count: int) -> Tensor:
-        """The ways [K, outputs] in which finding one kind of patch can move the output."""
-        return torch.tensor([[1.0], [-1.0]])
 
     @staticmethod
     def encode(targets: np.ndarray) -> Tensor:
@@ -33,13 +23,13 @@ class Objective(nn.Module, ABC):
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The loss of each bag, [B]."""
 
-    def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """What the network descends on, where that differs from what it is judged by."""
-        return self.loss(outputs, targets)
-
     @abstractmethod
     def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The share of pairs of bags that are put in the right order. NaN if no pair has an order."""
+
+    def disagreement(self, outputs: Tensor, taught: Tensor) -> Tensor:
+        """How far a student's outputs lie from its teacher's."""
+        return functional.mse_loss(outputs, taught)
 
 
 def concordance(values: Tensor, should_exceed: Tensor) -> Tensor:
@@ -53,17 +43,13 @@ class Classification(Objective):
 
     weights: Tensor
 
-    def __init__(self, targets: np.ndarray, class_count: int, hp: Hyperparameters) -> None:
-        super().__init__(targets, class_count, hp)
-        self.smoothing = hp.label_smoothing
-        counts = np.bincount(targets, minlength=class_count).clip(min=1)
-        weights = len(targets) / (class_count * counts) if hp.balance_classes else np.ones(class_count)
+    def __init__(self, weights: np.ndarray) -> None:
+        super().__init__()
         self.register_buffer("weights", torch.tensor(weights, dtype=torch.float32))
 
-    @staticmethod
-    def directions(class_count: int) -> Tensor:
-        """One for each class: [classes, classes]."""
-        return torch.eye(class_count)
+    def disagreement(self, outputs: Tensor, taught: Tensor) -> Tensor:
+        """The cross-entropy against the teacher's probabilities."""
+        return functional.cross_entropy(outputs, taught.softmax(1))
 
     @staticmethod
     def encode(targets: np.ndarray) -> Tensor:
@@ -73,11 +59,6 @@ class Classification(Objective):
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The cross-entropy [B], weighted by class."""
         return functional.cross_entropy(outputs, targets, self.weights, reduction="none")
-
-    def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """As `loss`, with smoothed labels."""
-        smoothed = functional.cross_entropy(outputs, targets, reduction="none", label_smoothing=self.smoothing)
-        return self.weights[targets] * smoothed
 
     def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The mean one-against-rest AUC of the classes that are present."""
@@ -89,8 +70,8 @@ class Classification(Objective):
 class Regression(Objective):
     """A number, learnt in standard deviations of the training targets."""
 
-    def __init__(self, targets: np.ndarray, class_count: int, hp: Hyperparameters) -> None:
-        super().__init__(targets, class_count, hp)
+    def __init__(self, targets: np.ndarray) -> None:
+        super().__init__()
         self.centre, self.spread = float(targets.mean()), float(targets.std()) or 1.0
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -102,8 +83,23 @@ class Regression(Objective):
         return concordance(outputs[:, 0], targets[:, None] > targets)
 
 
-class Survival(Objective):
-    """Discrete-time hazards: logit(hazard in bin k) = baseline[k] + risk. Targets are (time, event observed).
+class Cox(Objective):
+    """Cox's partial likelihood, among the bags of one batch. Targets are (time, event observed)."""
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """[B], which is 0 for a censored bag and scaled so that its mean is that over the events."""
+        (time, event), risk = targets.T, outputs[:, 0]
+        at_risk = risk.masked_fill(time[:, None] > time, -torch.inf).logsumexp(1)
+        return (at_risk - risk) * event * len(event) / event.sum().clamp(min=1)
+
+    def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Harrell's C-index."""
+        time, event = targets.T
+        return concordance(outputs[:, 0], (time[:, None] < time) & (event[:, None] > 0))
+
+
+class DiscreteHazards(Cox):
+    """logit(hazard in bin k) = baseline[k] + risk. It needs no other bag, so one a step works.
 
     The baseline is the training life table, so a risk of 0 is a typical training patient in every fold.
     """
@@ -111,10 +107,10 @@ class Survival(Objective):
     edges: Tensor
     baseline: Tensor
 
-    def __init__(self, targets: np.ndarray, class_count: int, hp: Hyperparameters) -> None:
-        super().__init__(targets, class_count, hp)
+    def __init__(self, targets: np.ndarray, bins: int) -> None:
+        super().__init__()
         event_times = targets[targets[:, 1] > 0, 0] if targets[:, 1].any() else targets[:, 0]
-        edges = np.unique(np.quantile(event_times, np.arange(1, hp.time_bins) / hp.time_bins))
+        edges = np.unique(np.quantile(event_times, np.arange(1, bins) / bins))
         self.register_buffer("edges", self.encode(edges))
         died, survived = self._exposure(self.encode(targets))
         self.register_buffer("baseline", ((died.sum(0) + 0.5) / (survived.sum(0) + 0.5)).log())
@@ -131,15 +127,3 @@ class Survival(Objective):
         died, survived = self._exposure(targets)
         hazard = self.baseline + outputs
         return -(died * functional.logsigmoid(hazard) + survived * functional.logsigmoid(-hazard)).sum(1)
-
-    def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Harrell's C-index."""
-        time, event = targets.T
-        return concordance(outputs[:, 0], (time[:, None] < time) & (event[:, None] > 0))
-
-
-OBJECTIVES: dict[str, type[Objective]] = {
-    "classification": Classification,
-    "regression": Regression,
-    "survival": Survival,
-}

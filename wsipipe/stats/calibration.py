@@ -21,6 +21,7 @@ def fit_calibration(
 ) -> Calibration:
     """Fit a temperature and a shift to `val_logits` [len(fold.val), classes], then restore the classes' frequencies.
 
+    Without validation bags, only the frequencies are restored.
     A model that did not weigh its classes equally has learnt those frequencies already, wholly or in part. Its logits
     for `fold.train` show how far, so that they are not counted twice.
     """
@@ -34,6 +35,8 @@ def fit_calibration(
     to_balanced = np.zeros(classes)
     if unbalanced_train_logits is not None:
         to_balanced = _intercept(np.vstack([unbalanced_train_logits, val_logits]), known_labels) - np.log(shares)
+    if not fold.val:
+        return Calibration(1.0, tuple((to_balanced + np.log(shares)).tolist()), tuple(shares.tolist()))
     logits = val_logits + to_balanced
     logits -= logits.mean(1, keepdims=True)
     weights = 1 / np.bincount(labels)[labels]

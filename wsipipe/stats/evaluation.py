@@ -15,14 +15,14 @@ from wsipipe.results import (
     Comparison,
     Estimate,
     Evaluation,
+    FoldMetrics,
     HeldOut,
     MetricSet,
-    Part,
     Task,
 )
 from wsipipe.stats.bootstrap import RESAMPLES, resample
 from wsipipe.stats.curves import describe
-from wsipipe.stats.intervals import TAIL, Scale, fold_mean, scale_of
+from wsipipe.stats.intervals import TAIL, Scale, chance_of, fold_mean, scale_of
 from wsipipe.stats.metrics import metrics, statistics_by_fold
 from wsipipe.stats.scored_rows import ScoredRows, by_patient, by_repeat
 
@@ -41,30 +41,36 @@ def evaluate(cohort: Cohort, held_out: Sequence[HeldOut]) -> Evaluation:
     elif len(patients[0]):
         of_patients = _metric_set(task, patients)
     folds = [(repeat, rows[members]) for repeat, rows in enumerate(repeats) for members in rows.fold_members()]
-    by_fold = [Part(repeat, int(rows.fold[0]), len(rows), metrics(task, [rows])) for repeat, rows in folds]
+    by_fold = [FoldMetrics(repeat, int(rows.fold[0]), len(rows), metrics(task, [rows])) for repeat, rows in folds]
     return Evaluation(
         target=cohort.target,
         by_slide=None if cohort.pooled else by_bag,
         by_patient=of_patients,
         mixed_patients=mixed[0],
         by_fold=by_fold,
-        by_repeat=[Part(repeat, None, len(rows), metrics(task, [rows])) for repeat, rows in enumerate(repeats)],
+        by_repeat=[FoldMetrics(repeat, None, len(rows), metrics(task, [rows])) for repeat, rows in enumerate(repeats)],
         resamples=RESAMPLES,
         details=describe(cohort, repeats),
         notes=_incomplete_folds(cohort, by_fold, [rows for _, rows in folds]),
     )
 
 
+def main_estimate(cohort: Cohort, held_out: Sequence[HeldOut]) -> Estimate:
+    """The task's main metric by bag, without the rest of `evaluate`."""
+    task = cohort.target.task
+    return _metric_set(task, by_repeat(cohort, held_out)).metrics[MAIN_METRIC[task]]
+
+
 def _metric_set(task: Task, repeats: Sequence[ScoredRows]) -> MetricSet:
     results = resample(statistics_by_fold(task, repeats), repeats[0].group)
     estimates = {
-        metric: fold_mean(by_fold, len(repeats), scale_of(task, metric, repeats[0]))
+        metric: fold_mean(by_fold, len(repeats), scale_of(task, metric, repeats[0]), chance_of(metric, repeats[0]))
         for metric, by_fold in results.items()
     }
     return MetricSet(len(repeats[0]), estimates)
 
 
-def _incomplete_folds(cohort: Cohort, parts: list[Part], folds: list[ScoredRows]) -> list[str]:
+def _incomplete_folds(cohort: Cohort, parts: list[FoldMetrics], folds: list[ScoredRows]) -> list[str]:
     """Say which folds lack what the main metric needs, and what becomes of them."""
     metric, classes = MAIN_METRIC[cohort.target.task], cohort.target.classes
     title, notes = METRIC_TITLES[metric], []

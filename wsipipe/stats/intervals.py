@@ -47,7 +47,14 @@ def scale_of(task: Task, metric: str, rows: ScoredRows) -> Scale:
     return Scale(0, 1, float(by_class.mean()))
 
 
-def fold_mean(by_fold: np.ndarray, repeat_count: int, scale: Scale) -> Estimate:
+def chance_of(metric: str, rows: ScoredRows) -> float | None:
+    """The metric's value when the scores say nothing, if it has a fixed one."""
+    if metric == "balanced_accuracy":
+        return 1 / rows.scores.shape[1]
+    return {"auc": 0.5, "c_index": 0.5, "pearson": 0.0, "spearman": 0.0}.get(metric)
+
+
+def fold_mean(by_fold: np.ndarray, repeat_count: int, scale: Scale, chance: float | None = None) -> Estimate:
     """`by_fold` is [1 + resamples, folds of all repeats], as `resample` gives it. Undefined folds are left out."""
     by_fold = by_fold[:, np.isfinite(by_fold[0])]
     fold_count = by_fold.shape[1]
@@ -65,8 +72,13 @@ def fold_mean(by_fold: np.ndarray, repeat_count: int, scale: Scale) -> Estimate:
     between_folds = _beyond_sampling(sd or 0, fold_count / repeat_count, float(resampled.var()))
     below = max(math.hypot(middle - low, between_folds), scale.unseen_share * (mean - scale.lowest))
     above = max(math.hypot(high - middle, between_folds), scale.unseen_share * (scale.highest - mean))
+    # Folds train on each other's test patients, so a fluke of the cohort counts twice. With nothing real to learn,
+    # that doubles the variance.
+    reach = math.hypot(math.sqrt(2) * (high - low) / 2, between_folds)
     lowest, highest = scale.limits or (scale.lowest, scale.highest)
     low, high = max(mean - below, lowest), min(mean + above, highest)
+    if chance is not None and fold_count > repeat_count and abs(mean - chance) <= reach:
+        low, high = min(low, chance), max(high, chance)
     return Estimate(mean, min(low, mean), max(high, mean), sd, fold_count)
 
 

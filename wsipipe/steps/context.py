@@ -4,12 +4,21 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple, ParamSpec, TypeVar, get_type_hints
 
 from wsipipe.errors import WsipipeError
-from wsipipe.settings import AggregatorClass, Config, PathLike, Settings, describe_options, option_names, require_known
+from wsipipe.settings import (
+    AggregatorClass,
+    Config,
+    PathLike,
+    Settings,
+    describe_options,
+    keywords,
+    option_names,
+    require_known,
+)
 from wsipipe.workspace.layout import Workspace
 
 P = ParamSpec("P")
@@ -19,7 +28,7 @@ R = TypeVar("R")
 SlidePaths = PathLike | Iterable[PathLike]
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class Places:
     """The arguments that every command takes."""
 
@@ -27,7 +36,7 @@ class Places:
     config: PathLike | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class OwnAggregator:
     """The argument of commands that run a model, which only Python can give."""
 
@@ -56,9 +65,9 @@ def command(
         signature = _plain_signature(arguments, returns=inspect.signature(body).return_annotation)
 
         @functools.wraps(body)
-        def call(*positional: P.args, **keywords: P.kwargs) -> R:
-            require_known(keywords, list(signature.parameters))
-            passed = signature.bind(*positional, **keywords).arguments
+        def call(*positional: P.args, **named: P.kwargs) -> R:
+            require_known(named, list(signature.parameters))
+            passed = signature.bind(*positional, **named).arguments
             given = {name: value for name, value in passed.items() if name in options and value is not None}
             others = {name: value for name, value in passed.items() if name not in options}
             space, config = open_workspace(others.get("workspace"), others.get("config"))

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from wsipipe.mil.config import Hyperparameters, describe
-from wsipipe.results import Cohort, Comparison, HeldOut, SiteAudit
+from wsipipe.mil.description import LINEAR_MODELS, describe
+from wsipipe.results import Cohort, Comparison, Evaluation, HeldOut, ModelPart, SiteAudit
 from wsipipe.settings import SYNTHETIC_PREFIX
-from wsipipe.stats.evaluation import evaluate
+from wsipipe.stats.evaluation import compare, evaluate, main_estimate
 from wsipipe.stats.site_audit import audit_sites
 from wsipipe.views.reports.methods import feature_sentences
 from wsipipe.views.reports.page import render_report
@@ -24,7 +23,20 @@ def methods_sentences(card: ModelCard) -> list[str]:
     return [
         f"Slides were processed with wsipipe {card.wsipipe_version}, with seed {card.recipe.seed}.",
         *feature_sentences(card.recipe.features, card.width),
-        describe(msgspec.convert(card.recipe.hyperparameters, Hyperparameters), card.recipe.aggregator),
+        describe(card.recipe.hyperparameters, card.cohort.target.task, card.recipe.aggregator),
+    ]
+
+
+def _parts(card: ModelCard, evaluation: Evaluation) -> list[ModelPart]:
+    """The network, which gives all of the output, and the linear model beside it."""
+    linear = [result.linear for result in card.results if result.linear]
+    paired = compare(card.cohort, card.held_out, "linear", linear) if linear else None
+    if paired is None:
+        return []
+    own = next(iter(evaluation.by_unit.values())).metrics[paired.metric]
+    return [
+        ModelPart("network", 1, paired.metric, own),
+        ModelPart("linear", 0, paired.metric, main_estimate(card.cohort, linear), paired.difference, paired.p_value),
     ]
 
 
@@ -43,6 +55,12 @@ def write_evaluation(
     """
     cohort, held_out, plan = (external[0], [external[1]], None) if external else (card.cohort, card.held_out, card.plan)
     evaluation = evaluate(cohort, held_out)
+    parts = [] if external else _parts(card, evaluation)
+    methods = methods_sentences(card)
+    if parts:
+        methods.append(
+            f"The baseline was {LINEAR_MODELS[cohort.target.task]} on each slide's standardised mean features."
+        )
     audit = audit_sites(cohort, held_out, for_audit if isinstance(for_audit, np.ndarray) else None)
     if audit and isinstance(for_audit, SiteAudit):
         audit = replace(audit, site_from_features=for_audit.site_from_features, sites_compared=for_audit.sites_compared)
@@ -51,13 +69,16 @@ def write_evaluation(
         cohort,
         evaluation,
         plan=plan,
-        methods=methods_sentences(card),
+        methods=methods,
+        parts=parts,
+        guided_folds=sum(bool(result.detectors) for result in card.results),
+        is_calibrated=all(fold.val for fold in card.plan.folds),
         histories=[] if external else [result.history for result in card.results],
         audit=audit,
         comparisons=comparisons,
         synthetic=any(bag.slide_ids[0].startswith(SYNTHETIC_PREFIX) for bag in (*cohort.bags, *card.cohort.bags)),
     )
-    metrics = Metrics(plan.description if plan else None, evaluation, audit, list(comparisons))
+    metrics = Metrics(plan.description if plan else None, evaluation, audit, list(comparisons), parts)
     write_bytes(folder / EXCLUSIONS_FILE, exclusions_csv(cohort).encode())
     write_bytes(folder / REPORT_FILE, page.encode())
     write_json(folder / METRICS_FILE, metrics)

@@ -17,7 +17,7 @@ from wsipipe.workspace.features import NOT_EXTRACTED, FeatureSet
 from wsipipe.workspace.files import stems
 from wsipipe.workspace.inventory import Inventory
 from wsipipe.workspace.layout import RecipeFile, Workspace
-from wsipipe.workspace.migrations import training_version_of
+from wsipipe.workspace.migrations import counted_prior_twice, training_version_of
 from wsipipe.workspace.models import ModelCard, damaged_files, files_of
 from wsipipe.workspace.outcome import Outcome
 from wsipipe.workspace.predictions import read_drawn, read_predictions
@@ -102,6 +102,7 @@ class Survey:
         if reason := self._why_out_of_date(model.card):
             return f"out of date, as {reason}"
         self.current_models.append(name)
+        is_older = training_version_of(model.card) < TRAINING_VERSION
         attribution = Attribution(self.space, model.card)
         drawn = [header.prediction for header in read_drawn(self.space.heatmaps_folder(name))]
         heatmaps = still_current(drawn, attribution, self.inventory)
@@ -109,6 +110,7 @@ class Survey:
         return (
             f"{figure} on {counted(len(model.card.cohort.slide_ids), 'slide')}; "
             f"{counted(len(heatmaps), 'heatmap')}, {counted(len(predictions), 'prediction')}"
+            + ("; from an earlier recipe, which `wsipipe train` would replace" if is_older else "")
         )
 
     def _why_out_of_date(self, card: ModelCard) -> str | None:
@@ -116,6 +118,6 @@ class Survey:
             return "its slides or their features have changed since it was trained"
         if not self.inventory.has_training_labels(card):
             return f"the labels in {card.cohort.sheet} have changed since it was trained"
-        if training_version_of(card) < TRAINING_VERSION:
+        if counted_prior_twice(card):
             return "its training method has been corrected since; repeat its `wsipipe train`"
         return None

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import asdict
 
-from wsipipe.results import Comparison, Evaluation
+from wsipipe.results import Comparison, Evaluation, ModelPart
 from wsipipe.views.tables import Row, column_names, spell
 
 if TYPE_CHECKING:
@@ -47,4 +47,17 @@ def comparisons_frame(comparisons: Sequence[Comparison]) -> "pandas.DataFrame":
         difference = (paired.difference.value, paired.difference.low, paired.difference.high)
         rows.append((paired.other, paired.metric, paired.value, paired.other_value, *difference, paired.p_value))
     table = pandas.DataFrame(rows, columns=["other", "metric", *figures]).set_index("other")
+    return table.astype(dict.fromkeys(figures, float))
+
+
+def parts_frame(parts: Sequence[ModelPart]) -> "pandas.DataFrame":
+    """A row for each part. `lead` is the whole model's figure less the part's."""
+    import pandas
+
+    figures = ["weight", "value", "low", "high", "lead", "p_value"]
+    rows = []
+    for part in parts:
+        own, lead = part.estimate, part.difference.value if part.difference else None
+        rows.append((part.name, part.metric, part.weight, own.value, own.low, own.high, lead, part.p_value))
+    table = pandas.DataFrame(rows, columns=["part", "metric", *figures]).set_index("part")
     return table.astype(dict.fromkeys(figures, float))

@@ -9,6 +9,7 @@ from wsipipe.results import (
     Cohort,
     Comparison,
     Evaluation,
+    ModelPart,
     SiteAudit,
     counted,
     format_number,
@@ -64,9 +65,17 @@ def summary_lines(evaluation: Evaluation) -> list[str]:
     return lines + evaluation.notes
 
 
-def finding_lines(audit: SiteAudit | None, comparisons: Sequence[Comparison]) -> list[str]:
+def finding_lines(
+    audit: SiteAudit | None, comparisons: Sequence[Comparison], parts: Sequence[ModelPart] = ()
+) -> list[str]:
     """The site audit's verdict, and a line for each paired test."""
     lines = [f"{'Warning' if audit.confounded else 'Sites'}: {audit.sentence}"] if audit else []
+    lines += [
+        f"A linear model on mean features gets {METRIC_TITLES[part.metric]} {format_number(part.estimate.value)}. "
+        f"This model's lead is {part.difference}, {format_p_value(part.p_value)}"
+        for part in parts
+        if part.difference
+    ]
     return lines + [
         f"Against {paired.other}: {METRIC_TITLES[paired.metric]} differs by {paired.difference}, "
         f"{format_p_value(paired.p_value)}"

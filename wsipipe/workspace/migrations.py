@@ -4,6 +4,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from wsipipe.mil.config import is_blended
 from wsipipe.recipes import FeatureRecipe, same_weights
 from wsipipe.slides.fingerprint import Stamp, fingerprint
 from wsipipe.workspace.features import FeatureSet
@@ -52,7 +53,20 @@ def earlier_recipe(workspace: Workspace, recipe: FeatureRecipe, weights: Path) -
     return earlier
 
 
+def counted_prior_twice(card: ModelCard) -> bool:
+    """Training version 1 did, in classifiers that did not weigh their classes equally."""
+    is_unbalanced = card.cohort.target.classes and not card.recipe.hyperparameters.get("balance_classes", True)
+    return bool(card.training_version == 1 and is_unbalanced)
+
+
+def is_unchanged_recipe(card: ModelCard) -> bool:
+    """Whether this is an older model of the paper's recipe, with none of the parts that version 3 removed."""
+    values = card.recipe.hyperparameters
+    removed = ("scorer", "bag_centring", "damped_components", "bag_noise", "tile_noise", "label_smoothing")
+    is_plain = is_blended(values) and values["teacher_every"] == 1 and not any(values[key] for key in removed)
+    return is_plain and values["recipe"] == "paper" and not counted_prior_twice(card)
+
+
 def training_version_of(card: ModelCard) -> int:
-    """The latest version of the method that gives this model. Version 2 changed only unbalanced classification."""
-    is_unbalanced = card.cohort.target.classes and not card.recipe.hyperparameters["balance_classes"]
-    return 2 if card.training_version == 1 and not is_unbalanced else card.training_version
+    """The latest version of the method that gives this model."""
+    return 3 if is_unchanged_recipe(card) else card.training_version

@@ -7,7 +7,18 @@ from msgspec import Struct
 
 from wsipipe.errors import DamagedModelError
 from wsipipe.recipes import AnyFeatureRecipe
-from wsipipe.results import Calibration, Cohort, Comparison, EpochRecord, Evaluation, HeldOut, Plan, SiteAudit, Target
+from wsipipe.results import (
+    Calibration,
+    Cohort,
+    Comparison,
+    EpochRecord,
+    Evaluation,
+    HeldOut,
+    ModelPart,
+    Plan,
+    SiteAudit,
+    Target,
+)
 from wsipipe.slides.fingerprint import whole_hash
 from wsipipe.workspace.files import Stored, read_json, write_json
 
@@ -39,6 +50,10 @@ class FoldResult(Stored, frozen=True):
     calibration: Calibration | None
     held_out: HeldOut
     history: list[EpochRecord]
+    # The linear model's scores on this fold. None for that model itself, and before training version 3.
+    linear: HeldOut | None = None
+    # How many detectors of focal findings guide the network's attention
+    detectors: int = 0
 
 
 class ModelCard(Stored, frozen=True):
@@ -75,6 +90,8 @@ class Metrics(Stored, frozen=True):
     evaluation: Evaluation
     site_audit: SiteAudit | None
     comparisons: list[Comparison]
+    # What gives the output, and the linear model on the same folds
+    parts: list[ModelPart] = []
 
 
 def fold_path(folder: Path, index: int) -> Path:

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.made_bags import VARIANTS, WIDTH, random_bag, settings, untrained
 from wsipipe.mil.batch import BagTensors, Batch, collate
 from wsipipe.mil.config import resolve
 from wsipipe.mil.explain import explain, predict
-from wsipipe.mil.networks.network import AGGREGATORS, build_network
+from wsipipe.mil.networks.network import AGGREGATORS, Network
 from wsipipe.mil.networks.self_attention import nystrom, pseudo_inverse
 from wsipipe.mil.networks.transmil import PositionEncoding
 from wsipipe.mil.objectives import Classification
@@ -19,11 +21,12 @@ NETWORKS = [name for name in VARIANTS if not name.startswith("mhim")]
 
 def pool(variant, patches, weights, outputs=2, **changes):
     """Run an aggregator on patches [N, 2], with the given weights and zero for all others."""
-    aggregator = AGGREGATORS[VARIANTS[variant][0]](settings(variant, hidden=2, attention_width=1, **changes), outputs)
+    hp = settings(variant, hidden=2, attention_width=1, pool_deviation=False, **changes)
+    aggregator = AGGREGATORS[hp.aggregator](hp.network, outputs)
     state = {name: torch.zeros_like(value) for name, value in aggregator.state_dict().items()}
     aggregator.load_state_dict(state | {name: torch.tensor(value) for name, value in weights.items()})
     patches = torch.tensor([patches], dtype=torch.float32)
-    batch = Batch(patches, torch.zeros(patches.shape[:2]), patches.mean(1), [patches.shape[1]])
+    batch = Batch(patches, torch.zeros(patches.shape[:2]), [patches.shape[1]])
     return aggregator, aggregator.eval()(patches, batch), batch
 
 
@@ -37,11 +40,11 @@ def pool(variant, patches, weights, outputs=2, **changes):
     ],
 )
 def test_published_parameter_counts(changes, count):
-    network = build_network(resolve("mhim", "paper", changes), 1024, "classification", 2)
+    network = Network(resolve("mhim", "paper", changes), 1024, 2)
     assert sum(parameter.numel() for parameter in network.parameters()) == count
 
 
-@pytest.mark.parametrize(("variant", "gate"), [("abmil", 1), ("gated", 0.5)])
+@pytest.mark.parametrize(("variant", "gate"), [("plain", 1), ("abmil", 0.5)])
 def test_attention_pooling(variant, gate):
     weights = {
         "attention.content.0.weight": [[1.0, 0]],
@@ -84,7 +87,7 @@ def test_clam_loss():
         "clusters.weight": [[0.0, 0], [0, 0], [0, 0], [0, 1]],
     }
     clam, pooled, batch = pool("clam", [[1, 2], [0, 9], [-1, 0.5]], weights, cluster_tiles=1)
-    task = Classification(np.array([0, 1]), 2, clam.hp)
+    task = Classification(np.ones(2))
     smooth_svm = (math.log(1 + math.exp(1 - 2)) + math.log(1 + math.exp(1 + 0.5))) / 2
     loss = clam.loss(pooled, batch, task, torch.tensor([1]))
     assert loss.item() == pytest.approx(0.7 * math.log(2) + 0.3 * smooth_svm)
@@ -111,7 +114,7 @@ def test_nystrom_with_a_landmark_for_each_token_is_exact_attention():
 @pytest.mark.parametrize("variant", NETWORKS)
 def test_only_transmil_depends_on_the_order_of_patches(variant):
     network, bag, order = untrained(settings(variant)), random_bag(30), torch.randperm(30)
-    shuffled = BagTensors(bag.features[order], bag.bias[order], bag.mean)
+    shuffled = BagTensors(bag.patches[order], bag.bias[order])
     same = torch.allclose(network(collate([bag])).output, network(collate([shuffled])).output, atol=1e-6)
     assert same == (variant != "transmil")
 
@@ -119,7 +122,7 @@ def test_only_transmil_depends_on_the_order_of_patches(variant):
 @pytest.mark.parametrize("variant", NETWORKS)
 def test_a_padded_batch_equals_its_bags_one_by_one(variant):
     hp = settings(variant)
-    network, task = untrained(hp), Classification(np.arange(3), 3, hp)
+    network, task = untrained(hp), Classification(np.ones(3))
     bags, labels = [random_bag(size) for size in (1, 23, 6)], torch.arange(3)
 
     def run(bags, labels):
@@ -138,3 +141,22 @@ def test_a_bag_of_one_patch_is_explained(variant, recipe):
     assert [part.shape for part in found] == [(3,), (1,), (1, 3)]
     assert all(np.isfinite(part).all() for part in found)
     np.testing.assert_array_equal(found.output, predict(network, patch))
+
+
+@pytest.mark.parametrize("variant", ["abmil", "plain", "mhim"])
+def test_attention_and_evidence_account_for_the_whole_output(variant):
+    network = untrained(settings(variant), classes=1)
+    network.detectors.filters = torch.randn(WIDTH, 2)
+    found = explain(network, torch.randn(200, WIDTH))
+    weights = torch.from_numpy(found.attention).softmax(0).numpy()
+    np.testing.assert_allclose(weights @ found.evidence, found.output, atol=1e-5)
+
+
+def test_the_default_transmil_predicts_in_work_that_is_linear_in_the_bag():
+    def operations(size):
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter, torch.no_grad():
+            network.answer(torch.randn(size, WIDTH))
+        return counter.get_total_flops()
+
+    network = untrained(settings("transmil")).requires_grad_(False)
+    assert operations(8000) / operations(2000) == pytest.approx(4, rel=0.05)

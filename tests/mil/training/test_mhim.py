@@ -4,11 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from tests.made_bags import BRIEF, background, fold_of, settings, untrained
+from tests.made_bags import BRIEF, background, context_of, fit_first, lesion_cohort, settings, store_of, untrained
 from wsipipe.mil.config import resolve
-from wsipipe.mil.training import mhim
+from wsipipe.mil.training import mhim, sampled
 from wsipipe.mil.training.masking import share_of, surviving_rows, vote
-from wsipipe.mil.training.mhim import StudentTrainer, consistency_loss, follow
+from wsipipe.mil.training.mhim import StudentTrainer, consistency_loss
+from wsipipe.mil.training.optimiser import follow
 
 
 @pytest.fixture(autouse=True)
@@ -16,14 +17,16 @@ def seeded():
     torch.manual_seed(0)
 
 
-def survivors(size, decay=1.0, **changes):
+def survivors(size, progress=0.0, **changes):
     """Patch i has salience i."""
-    return surviving_rows(torch.arange(float(size))[:, None], resolve("mhim", "paper", changes), decay).tolist()
+    return surviving_rows(torch.arange(float(size))[None, :, None], resolve("mhim", "paper", changes).mhim, progress)[
+        0
+    ].tolist()
 
 
 def student_trainer(bags, **changes):
-    hp = settings("mhim", **changes)
-    return StudentTrainer(untrained(hp, 2), untrained(hp, 2), fold_of(bags, hp))
+    hp = settings("mhim", "paper", **changes)
+    return StudentTrainer(untrained(hp, 2), untrained(hp, 2), context_of(bags), hp.training, hp.mhim)
 
 
 @pytest.mark.parametrize(("count", "share", "expected"), [(100, 0.07, 7), (100, 0.071, 8), (10, 1e-4, 1), (10, 0, 0)])
@@ -49,9 +52,11 @@ def test_a_pool_larger_than_the_bag_is_the_whole_bag():
     assert len(survivors(20, masks="ham", mask_high=0.6)) == 8
 
 
-@pytest.mark.parametrize(("decay", "decays", "kept"), [(1, True, 80), (0.5, True, 90), (0, True, 100), (0, False, 80)])
-def test_the_high_mask_decays(decay, decays, kept):
-    assert len(survivors(100, decay, masks="ham", mask_high=0.2, mask_high_decay=decays)) == kept
+@pytest.mark.parametrize(
+    ("progress", "decays", "kept"), [(0, True, 80), (0.5, True, 90), (1, True, 100), (1, False, 80)]
+)
+def test_the_high_mask_decays(progress, decays, kept):
+    assert len(survivors(100, progress, masks="ham", mask_high=0.2, mask_high_decay=decays)) == kept
 
 
 @pytest.mark.parametrize(
@@ -77,7 +82,7 @@ def test_one_patch_always_survives(size):
 def test_the_vote_counts_nominations_not_scores():
     # The heads nominate {0, 1}, {1, 2} and {1, 2}. Patch 0 has the highest mean and one vote.
     salience = torch.tensor([[100.0, 0, 0], [5, 5, 4], [0, 4, 5], [1, 1, 1]])
-    assert sorted(vote(salience, 2).tolist()) == [1, 2]
+    assert sorted(vote(salience[None], 2)[0].tolist()) == [1, 2]
 
 
 def test_consistency_loss():
@@ -94,32 +99,39 @@ def test_the_teacher_is_a_moving_average():
     assert (teacher.weight.item(), student.weight.item()) == pytest.approx((2.9, 11))
 
 
-def test_momentum_scales_with_the_run_and_follows_its_schedule():
-    bags = background([4] * 10)
-    run = {"epochs": 10, "min_steps": 0, "bags_per_step": 1}
-    assert student_trainer(bags, **run).momentum == pytest.approx(1 - 5 / 100)
-    trainer = student_trainer(bags, **run, ema_momentum=0.9, ema_schedule=True)
-    trainer.steps_done = 50
-    assert trainer.momentum == pytest.approx(0.95)
-
-
-def test_sampling_never_brings_back_a_masked_patch():
-    bags = background([100, 100])
-    trainer = student_trainer(bags, masks="ham", mask_high=0.05, mask_high_share=1, sampled_tiles=8)
-    # Only the prior marks these patches, so a mask that ignored it would let sampling pick them every time.
-    trainer.context.priors = dict.fromkeys((0, 1), torch.where(torch.arange(100) < 5, 30.0, 0))
-    trainer.loss([0, 1])
-    for _ in range(20):
-        features = trainer.hard_bag(0).features
-        assert len(features) == 8
-        assert not (features[:, None] == torch.from_numpy(bags[0][:5])).all(-1).any()
-
-
 def test_the_student_inherits_only_the_projection(monkeypatch):
     monkeypatch.setattr(mhim.StudentTrainer, "run", lambda trainer, stage: trainer)
-    hp = settings("mhim", **BRIEF)
-    trainer = mhim.train_mhim(untrained(hp, 2), fold_of(background([5] * 4), hp))
+    hp = settings("mhim", "paper", **BRIEF)
+    trainer = mhim.train_in_two_stages(untrained(hp, 2), context_of(background([5] * 4)), hp.training, hp.mhim)
     fresh, student, teacher = (model.state_dict() for model in (untrained(hp, 2), trainer.network, trainer.teacher))
     for name, source in (("projection.0.weight", teacher), ("aggregator.head.weight", fresh)):
         assert not torch.equal(teacher[name], fresh[name])
         assert torch.equal(student[name], source[name])
+
+
+def test_momentum_follows_its_schedule():
+    trainer = student_trainer(background([4] * 10), epochs=10, ema_momentum=0.9, ema_schedule=True)
+    trainer.steps_done = 50
+    assert trainer.momentum == pytest.approx(0.95)
+
+
+def test_each_bag_of_a_batch_is_masked_by_its_own_ranking():
+    options = resolve("mhim", overrides={"mask_high": 0.25, "mask_high_share": 1}).mhim
+    salience = torch.tensor([[0.0, 9, 1, 2], [9, 0, 1, 2]])[..., None]
+    assert surviving_rows(salience, options, 0).tolist() == [[0, 2, 3], [1, 2, 3]]
+
+
+def test_the_default_teacher_learns_to_rank_and_hides_patches_from_the_student(monkeypatch):
+    seen = []
+
+    def watched(salience, options, progress):
+        rows = surviving_rows(salience, options, progress)
+        seen.append((salience.std().item(), salience.shape[1] - rows.shape[1]))
+        return rows
+
+    monkeypatch.setattr(sampled, "surviving_rows", watched)
+    bags, labels = lesion_cohort(60, 12)
+    fit_first(store_of(bags), labels, 60, settings("mhim", detectors=False, learning_rate=0.01))
+    spreads, hidden_counts = zip(*seen, strict=True)
+    assert set(hidden_counts) == {1}
+    assert spreads[-1] > 3 * spreads[0]

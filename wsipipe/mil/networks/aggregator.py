@@ -6,7 +6,6 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from wsipipe.mil.batch import Batch
-from wsipipe.mil.config import Hyperparameters
 from wsipipe.mil.objectives import Objective
 
 
@@ -19,15 +18,16 @@ class Pooled(NamedTuple):
     patches: Tensor  # [B, N, ...]: whatever `evidence` and `loss` need from each patch
     salience: Tensor | None = None  # [B, N, voters]: what MHIM masks by, where that is not `attention`
 
+    @property
+    def masking_scores(self) -> Tensor:
+        """[B, N, voters]: what MHIM ranks the patches by."""
+        return self.attention if self.salience is None else self.salience
+
 
 class Aggregator(nn.Module, ABC):
     """Pools a bag's patches into its output."""
 
     has_attention = True  # without it, a heatmap shows the evidence for the prediction in its place
-
-    def __init__(self, hp: Hyperparameters, outputs: int) -> None:
-        super().__init__()
-        self.hp = hp
 
     @abstractmethod
     def forward(self, patches: Tensor, batch: Batch) -> Pooled:
@@ -35,8 +35,8 @@ class Aggregator(nn.Module, ABC):
 
     @abstractmethod
     def evidence(self, pooled: Pooled) -> Tensor:
-        """The output [B, N, outputs] that each patch would give if it had all the attention."""
+        """Each patch's own output [B, N, outputs]. Under attention pooling, their weighted mean is the bag's."""
 
     def loss(self, pooled: Pooled, batch: Batch, objective: Objective, targets: Tensor) -> Tensor:
         """The training loss of each bag, [B]."""
-        return objective.training_loss(pooled.output, targets)
+        return objective.loss(pooled.output, targets)

@@ -5,16 +5,17 @@ from abc import abstractmethod
 from torch import Tensor, nn
 
 from wsipipe.mil.batch import Batch, hide_padding
-from wsipipe.mil.config import Hyperparameters
 from wsipipe.mil.networks.aggregator import Aggregator, Pooled
+from wsipipe.mil.options import BaselineOptions
 
 
 class _Baseline(Aggregator):
     """These have no attention. How far a patch's own score leans to any one output stands in for it."""
 
-    def __init__(self, hp: Hyperparameters, outputs: int) -> None:
-        super().__init__(hp, outputs)
-        self.head = nn.Linear(hp.hidden, outputs)
+    def __init__(self, options: BaselineOptions, outputs: int) -> None:
+        super().__init__()
+        self.options = options
+        self.head = nn.Linear(options.hidden, outputs)
 
     @abstractmethod
     def pool(self, values: Tensor, bias: Tensor) -> Tensor:
@@ -25,7 +26,7 @@ class _Baseline(Aggregator):
 
     def forward(self, patches: Tensor, batch: Batch) -> Pooled:
         scores = self.head(patches).float()
-        if self.hp.level == "instance":
+        if self.options.level == "instance":
             embedding = output = self.pool_scores(scores, batch.bias)
         else:
             embedding = self.pool(patches, batch.bias)

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from wsipipe.errors import UsageError
 from wsipipe.mil.batch import Batch, pad
-from wsipipe.mil.config import Hyperparameters
 from wsipipe.mil.networks.aggregator import Aggregator, Pooled
 from wsipipe.mil.seeding import seeded
 from wsipipe.settings import AggregatorClass
@@ -25,8 +24,8 @@ class CustomAggregator(Aggregator):
     # Its output for a fixed bag. Weights alone cannot show that the class given at loading is the one that was trained.
     probe_output: Tensor
 
-    def __init__(self, hp: Hyperparameters, width: int, outputs: int, build: AggregatorClass) -> None:
-        super().__init__(hp, outputs)
+    def __init__(self, width: int, outputs: int, build: AggregatorClass) -> None:
+        super().__init__()
         self._width, self._outputs = width, outputs
         self.module = build(width, outputs)
         if not (isinstance(self.module, nn.Module) and any(p.requires_grad for p in self.module.parameters())):

@@ -6,21 +6,22 @@ import torch
 from torch import Tensor, nn
 
 from wsipipe.mil.batch import Batch, hide_padding
-from wsipipe.mil.config import Hyperparameters
 from wsipipe.mil.networks.aggregator import Aggregator, Pooled
 from wsipipe.mil.objectives import Objective
+from wsipipe.mil.options import DsmilOptions
 
 
 class DSMIL(Aggregator):
     """Two streams: each class's critical patch, and the bag pooled by likeness to it."""
 
-    def __init__(self, hp: Hyperparameters, outputs: int) -> None:
-        super().__init__(hp, outputs)
-        width = hp.attention_width
-        self.tile_head = nn.Linear(hp.hidden, outputs)
-        self.query = nn.Sequential(nn.Linear(hp.hidden, width), nn.ReLU(), nn.Linear(width, width), nn.Tanh())
-        self.value = nn.Sequential(nn.Linear(hp.hidden, hp.hidden), nn.ReLU())
-        self.bag_head = nn.Linear(outputs * hp.hidden, outputs)
+    def __init__(self, options: DsmilOptions, outputs: int) -> None:
+        super().__init__()
+        self.options = options
+        width = options.attention_width
+        self.tile_head = nn.Linear(options.hidden, outputs)
+        self.query = nn.Sequential(nn.Linear(options.hidden, width), nn.ReLU(), nn.Linear(width, width), nn.Tanh())
+        self.value = nn.Sequential(nn.Linear(options.hidden, options.hidden), nn.ReLU())
+        self.bag_head = nn.Linear(outputs * options.hidden, outputs)
 
     def forward(self, patches: Tensor, batch: Batch) -> Pooled:
         """Average the two streams' answers for embeddings [B, N, H]."""
@@ -47,4 +48,4 @@ class DSMIL(Aggregator):
     def loss(self, pooled: Pooled, batch: Batch, objective: Objective, targets: Tensor) -> Tensor:
         """The mean [B] of the two streams' losses."""
         bag, critical = self._streams(pooled.embedding, pooled.patches, batch)
-        return (objective.training_loss(bag, targets) + objective.training_loss(critical, targets)) / 2
+        return (objective.loss(bag, targets) + objective.loss(critical, targets)) / 2

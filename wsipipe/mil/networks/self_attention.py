@@ -1,13 +1,14 @@
 """TransMIL's self-attention layer: exact, or by the Nyström approximation (Xiong et al., 2021)."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from wsipipe.mil.config import Hyperparameters
 from wsipipe.mil.layers import Dropout
+from wsipipe.mil.options import TransmilOptions
 
 _TAPS = 33
 
@@ -55,17 +56,33 @@ def _weights(query: Tensor, key: Tensor, bias: Tensor | float = 0) -> Tensor:
     return (query * query.shape[-1] ** -0.5 @ key.mT + bias).softmax(-1)
 
 
+def _representatives(key: Tensor, value: Tensor, bias: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The class token and `count` patches that stand for all, so that attention takes time linear in the bag.
+
+    They are evenly spaced in the weight that `bias` [B, 1, 1, T] gives, and share that weight equally.
+    """
+    of_patches = bias[:, 0, 0, 1:].float()
+    marks = ((torch.arange(count, device=bias.device) + 0.5) / count).repeat(len(bias), 1)
+    patches = torch.searchsorted(of_patches.softmax(1).cumsum(1), marks).clamp(max=of_patches.shape[1] - 1)
+    tokens = functional.pad(patches + 1, (1, 0))[:, None, :, None]
+    each = (of_patches.logsumexp(1, keepdim=True) - math.log(count)).expand(-1, count)
+    return key.take_along_dim(tokens, 2), value.take_along_dim(tokens, 2), functional.pad(each, (1, 0))[:, None, None]
+
+
 class SelfAttention(nn.Module):
     """Multi-head attention after a layer norm. The caller adds the update to the tokens."""
 
-    def __init__(self, hp: Hyperparameters) -> None:
+    def __init__(self, options: TransmilOptions) -> None:
         super().__init__()
-        self.heads, self.landmarks = hp.heads, hp.landmarks
-        self.norm = nn.LayerNorm(hp.hidden)
-        self.query_key_value = nn.Linear(hp.hidden, 3 * hp.hidden, bias=False)
-        self.output = nn.Sequential(nn.Linear(hp.hidden, hp.hidden), Dropout(0.1))
+        self.heads, self.landmarks = options.heads, options.landmarks
+        self._attended_patches = options.attended_patches
+        self.norm = nn.LayerNorm(options.hidden)
+        self.query_key_value = nn.Linear(options.hidden, 3 * options.hidden, bias=False)
+        self.output = nn.Sequential(nn.Linear(options.hidden, options.hidden), Dropout(0.1))
         if self.landmarks:  # makes up for the local detail that landmarks lose
-            self.local = nn.Conv2d(hp.heads, hp.heads, (_TAPS, 1), padding=(_TAPS // 2, 0), groups=hp.heads, bias=False)
+            self.local = nn.Conv2d(
+                options.heads, options.heads, (_TAPS, 1), padding=(_TAPS // 2, 0), groups=options.heads, bias=False
+            )
 
     def forward(self, tokens: Tensor, bias: Tensor, class_token_only: bool = False) -> Attended:
         """Attend over tokens [B, T, H], with `bias` [B, T] on their logits."""
@@ -81,7 +98,10 @@ class SelfAttention(nn.Module):
             nearby = self._convolve(values[:, :_TAPS])[:, :1] if class_token_only else self._convolve(values)
             mixed = nearby.add_(mixed[:, :, wanted].transpose(1, 2).flatten(2))
         else:
-            mixed = functional.scaled_dot_product_attention(query[:, :, wanted], key, value, bias)
+            attended = (key, value, bias)
+            if not class_token_only and 0 < self._attended_patches < tokens.shape[1] - 1:
+                attended = _representatives(key, value, bias, self._attended_patches)
+            mixed = functional.scaled_dot_product_attention(query[:, :, wanted], *attended)
             mixed, weights = mixed.transpose(1, 2).flatten(2), _weights(query[:, :, :1], key, bias)
         return Attended(self.output(mixed), weights[:, :, 0, padding:].mT, values)
 

@@ -8,9 +8,9 @@ from torch.nn import functional
 
 from wsipipe.mil.bags import to_device
 from wsipipe.mil.batch import Batch, hide_padding
-from wsipipe.mil.config import Hyperparameters
 from wsipipe.mil.networks.aggregator import Aggregator, Pooled
 from wsipipe.mil.networks.self_attention import SelfAttention
+from wsipipe.mil.options import TransmilOptions
 
 
 def _square_side(count: int) -> int:
@@ -56,20 +56,20 @@ def _rows(values: Tensor, rows: Tensor) -> Tensor:
 class TransMIL(Aggregator):
     """A class token gathers the bag through two layers of self-attention."""
 
-    def __init__(self, hp: Hyperparameters, outputs: int) -> None:
-        super().__init__(hp, outputs)
-        self.class_token = nn.Parameter(torch.randn(1, 1, hp.hidden))
-        self.first = SelfAttention(hp)
-        self.position = PositionEncoding(hp.hidden)
-        self.second = SelfAttention(hp)
-        self.norm = nn.LayerNorm(hp.hidden)
-        self.head = nn.Linear(hp.hidden, outputs)
+    def __init__(self, options: TransmilOptions, outputs: int) -> None:
+        super().__init__()
+        self.options = options
+        self.class_token = nn.Parameter(torch.randn(1, 1, options.hidden))
+        self.first = SelfAttention(options)
+        self.position = PositionEncoding(options.hidden)
+        self.second = SelfAttention(options)
+        self.norm = nn.LayerNorm(options.hidden)
+        self.head = nn.Linear(options.hidden, outputs)
 
     def forward(self, patches: Tensor, batch: Batch) -> Pooled:
         """Classify the class token after it has attended to the embeddings [B, N, H]."""
         tokens = torch.cat([self.class_token.expand(len(patches), -1, -1), patches.float()], 1)
-        # Normalised, so that the scale of the prior does not decide how much the class token attends to itself.
-        bias = functional.pad(batch.bias.log_softmax(1) if self.hp.scorer else batch.bias, (1, 0))
+        bias = functional.pad(batch.bias, (1, 0))
         update, first_attention = self.first(tokens, bias)[:2]
         tokens = tokens + update
         del update  # as large as the bag

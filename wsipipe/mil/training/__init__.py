@@ -1,29 +1,26 @@
-"""`fit`: from training and validation bags to a finished network."""
+"""`fit`: from training bags to a finished network."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
-from wsipipe.errors import WsipipeError
 from wsipipe.mil.bags import BagStore
 from wsipipe.mil.config import Hyperparameters
+from wsipipe.mil.memory import SAMPLE_PATCHES
 from wsipipe.mil.networks.custom import CustomAggregator
-from wsipipe.mil.networks.network import Network, Projection, build_network
-from wsipipe.mil.objectives import OBJECTIVES
+from wsipipe.mil.networks.network import Network, Projection
+from wsipipe.mil.options import SampledOptions, TwoStageMhimOptions
 from wsipipe.mil.seeding import seeded
-from wsipipe.mil.training.blend import fit_share, fit_stretch
 from wsipipe.mil.training.context import FitContext
-from wsipipe.mil.training.loop import Trainer
-from wsipipe.mil.training.mhim import train_mhim
-from wsipipe.mil.training.scorer_fit import train_scorer
-from wsipipe.results import EpochRecord
+from wsipipe.mil.training.detection import guided_pool
+from wsipipe.mil.training.mhim import train_in_two_stages
+from wsipipe.mil.training.pool import uniform_rows
+from wsipipe.mil.training.sampled import SampledTrainer
+from wsipipe.mil.training.whole_bags import WholeBagTrainer
+from wsipipe.results import EpochRecord, Task
 from wsipipe.settings import AggregatorClass
-
-METHODS: dict[str, Callable[[Network, FitContext], Network]] = {
-    "plain": lambda network, context: Trainer(network, context).run("network"),
-    "mhim": train_mhim,
-}
 
 
 class Fitted(NamedTuple):
@@ -39,46 +36,63 @@ def fit(
     train: Sequence[int],
     val: Sequence[int],
     *,
-    task: str,
+    task: Task,
     class_count: int,
     hp: Hyperparameters,
     seed: int,
+    groups: np.ndarray | None = None,
     on_epoch: Callable[[EpochRecord], None] | None = None,
     projection: Projection | None = None,
     aggregator: AggregatorClass | None = None,
 ) -> Fitted:
-    """Train on the bags `train` of the store, and make every choice on `val`. No other bag is read.
+    """Train on the bags `train` of the store. Only training on whole bags looks at `val`, and no other bag is read.
 
-    `targets` has a row for each bag of the store. `projection` replaces the network's first layer, for example
-    with a CNN that is trained end to end. `aggregator` is a user's own, for `resolve("custom")`.
+    `targets` has a row for each bag of the store, and `groups` a number that the bags of one patient share.
+    `projection` replaces the network's first layer, for example with a CNN that is trained end to end; it takes the
+    features themselves if `components` is 0. `aggregator` is a user's own, for `resolve("custom")`.
     """
-    train, val = [int(bag) for bag in train], [int(bag) for bag in val]
-    objective = OBJECTIVES[task](targets[train], class_count, hp).to(store.device)
-    context = FitContext(store, objective.encode(targets), train, val, objective, hp, on_epoch)
+    context = FitContext(
+        store=store,
+        targets=targets,
+        groups=np.arange(len(targets)) if groups is None else groups,
+        train=[int(bag) for bag in train],
+        val=[int(bag) for bag in val],
+        task=task,
+        outputs=class_count if task == "classification" else 1,
+        on_epoch=on_epoch,
+    )
     with seeded(seed, store.device):
-        network = build_network(hp, store.width, task, class_count, projection, aggregator).to(store.device)
-        network.centre.fill_(objective.centre)
-        network.spread.fill_(objective.spread)
-        _fit_in_closed_form(network, context)
-        network = METHODS[hp.method](network, context)
-        if hp.bag_noise or hp.tile_noise or hp.label_smoothing:
-            fit_stretch(network, context)
-        fit_share(network, context)
+        network = Network(hp, store.width, context.outputs, projection, aggregator).to(store.device)
+        network = _train(network, context, hp)
         if isinstance(network.aggregator, CustomAggregator):
             network.aggregator.probe_output = network.aggregator.probe()
-        return Fitted(network, context.history)
+        return Fitted(network.eval(), context.history)
 
 
-def _fit_in_closed_form(network: Network, context: FitContext) -> None:
-    sample = context.sample_of_patches()
-    if context.hp.standardise:
-        network.standardiser.fit(sample)
-    if network.scorer is None and not context.hp.damped_components:
-        return
-    covariance = network.standardiser.covariance(sample)
-    if not covariance.isfinite().all():
-        raise WsipipeError("The features of a training slide are not finite. Check them for NaN or infinity.")
-    if context.hp.damped_components:
-        network.conditioner.fit(covariance)
-    if network.scorer is not None:
-        train_scorer(network.scorer, network.standardiser, sample, covariance, context)
+def _train(network: Network, context: FitContext, hp: Hyperparameters) -> Network:
+    if hp.training is None:
+        return _fit_linear_model(network, context)
+    components = network.fit_inputs(_sample_of_patches(context))
+    if isinstance(hp.training, SampledOptions):
+        pool = guided_pool(network, components, context, hp.training)
+        return SampledTrainer(network, pool, context, hp.training, hp.mhim).run()
+    if isinstance(hp.mhim, TwoStageMhimOptions):
+        return train_in_two_stages(network, context, hp.training, hp.mhim)
+    return WholeBagTrainer(network, context, hp.training).run("network")
+
+
+def _sample_of_patches(context: FitContext) -> torch.Tensor:
+    """Equally many patches of each training bag, as far as it has them."""
+    store, count = context.store, -(-SAMPLE_PATCHES // len(context.train))
+    bags = [context.train[index] for index in torch.randperm(len(context.train))[:SAMPLE_PATCHES].sort().values]
+    return torch.cat([store.read(bag, uniform_rows(store.sizes[bag], count)) for bag in bags])
+
+
+def _fit_linear_model(network: Network, context: FitContext) -> Network:
+    from wsipipe.stats.linear import fit_linear  # scikit-learn is slow to import
+
+    fitted = fit_linear(context.store.means(context.train), context.targets[context.train], context.task)
+    state = {"reducer.mean": fitted.mean, "aggregator.head.weight": fitted.weight, "centre": fitted.bias}
+    state["aggregator.head.bias"] = np.zeros_like(fitted.bias)
+    network.load_state_dict(network.state_dict() | {name: torch.from_numpy(value) for name, value in state.items()})
+    return network

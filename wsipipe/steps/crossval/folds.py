@@ -4,19 +4,21 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import torch
 
+from wsipipe.cohort.splits import without_validation
 from wsipipe.mil.bags import BagStore
-from wsipipe.mil.config import Hyperparameters
+from wsipipe.mil.config import from_flat
 from wsipipe.mil.explain import predict
 from wsipipe.mil.memory import release_freed_memory
+from wsipipe.mil.options import WholeBagOptions
 from wsipipe.mil.training import fit
 from wsipipe.progress import Progress
 from wsipipe.recipes import digest
-from wsipipe.results import EpochRecord, Fold, HeldOut, format_number
+from wsipipe.results import Calibration, EpochRecord, Fold, HeldOut, format_number
 from wsipipe.stats.calibration import fit_calibration, probabilities
+from wsipipe.stats.linear import fit_linear
 from wsipipe.steps.crossval.study import Study
 from wsipipe.steps.labelling import target_array
 from wsipipe.workspace.bag_files import BagFiles
@@ -30,8 +32,8 @@ class Training:
     """All folds share one store, so that a bag is read from disk as seldom as memory allows."""
 
     def __init__(self, study: Study, memory_budget_bytes: int, device: torch.device) -> None:
-        self._study = study
-        self._hp = msgspec.convert(study.recipe.hyperparameters, Hyperparameters)
+        self._study, self._targets = study, target_array(study.cohort)
+        self._hp = from_flat(study.recipe.hyperparameters)
         self._store = BagStore(BagFiles(study.files), memory_budget_bytes, device, self._hp)
 
     def run(self, checkpoints: Path | None, finished: Path) -> list[tuple[State, FoldResult]]:
@@ -63,33 +65,60 @@ class Training:
         cohort, recipe = self._study.cohort, self._study.recipe
 
         def report(epoch: EpochRecord) -> None:
-            progress.remark(f"{epoch.stage} epoch {epoch.epoch}, validation loss {format_number(epoch.val_loss)}")
+            progress.remark(f"{epoch.stage} epoch {epoch.epoch}, training loss {format_number(epoch.train_loss)}")
 
         network, history = fit(
             self._store,
-            target_array(cohort),
+            self._targets,
             fold.train,
             fold.val,
             task=cohort.target.task,
             class_count=len(cohort.target.classes),
             hp=self._hp,
             seed=int(digest(recipe.seed, fold.repeat, fold.fold)[:8], 16),
+            groups=np.array([bag.group for bag in cohort.bags]),
             on_epoch=report,
             aggregator=self._study.aggregator,
         )
         release_freed_memory()
 
         def outputs(bags: Sequence[int]) -> np.ndarray:
-            return np.stack([predict(network, self._store.read(bag)) for bag in bags])
+            return np.array([predict(network, self._store.read(bag)) for bag in bags]).reshape(-1, network.outputs)
 
         calibration = None
         if cohort.target.classes:
-            unbalanced = None if self._hp.balance_classes else outputs(fold.train)
-            calibration = fit_calibration(outputs(fold.val), cohort, fold, unbalanced)
-        scores = probabilities(outputs(fold.test), calibration) if calibration else outputs(fold.test)
-        names, shares = [cohort.bags[bag].name for bag in fold.test], calibration.class_shares if calibration else ()
-        held_out = HeldOut(names, scores.tolist(), shares, fold.repeat, fold.fold)
-        return network.state_dict(), FoldResult(self._study.key, calibration, held_out, history)
+            training = self._hp.training
+            has_learnt_shares = isinstance(training, WholeBagOptions) and not training.balance_classes
+            calibration = fit_calibration(
+                outputs(fold.val), cohort, fold, outputs(fold.train) if has_learnt_shares else None
+            )
+        result = FoldResult(
+            key=self._study.key,
+            calibration=calibration,
+            held_out=self._held_out(fold, outputs(fold.test), calibration),
+            history=history,
+            linear=None if self._hp.model == "linear" else self._linear_baseline(fold),
+            detectors=network.detectors.count if network.detectors else 0,
+        )
+        return network.state_dict(), result
+
+    def _linear_baseline(self, fold: Fold) -> HeldOut:
+        """What `--model linear` gives on this fold."""
+        cohort, fold = self._study.cohort, without_validation(fold, self._study.cohort)
+        fitted = fit_linear(self._store.means(fold.train), self._targets[fold.train], cohort.target.task)
+        calibration = None
+        if cohort.target.classes:
+            logits = fitted.outputs(self._store.means(fold.val)) if fold.val else np.empty((0, len(fitted.bias)))
+            calibration = fit_calibration(logits, cohort, fold)
+        return self._held_out(fold, fitted.outputs(self._store.means(fold.test)), calibration)
+
+    def _held_out(self, fold: Fold, outputs: np.ndarray, calibration: Calibration | None) -> HeldOut:
+        names = [self._study.cohort.bags[bag].name for bag in fold.test]
+        if calibration is None:
+            return HeldOut(names, outputs.tolist(), (), fold.repeat, fold.fold)
+        return HeldOut(
+            names, probabilities(outputs, calibration).tolist(), calibration.class_shares, fold.repeat, fold.fold
+        )
 
     def mean_features(self) -> np.ndarray:
         """[bags, width]"""

@@ -14,7 +14,7 @@ from wsipipe.views.tables import csv_text, held_out_rows, split_rows
 from wsipipe.workspace.files import read_json, write_bytes, write_json
 from wsipipe.workspace.inventory import Inventory
 from wsipipe.workspace.layout import Workspace
-from wsipipe.workspace.migrations import training_version_of
+from wsipipe.workspace.migrations import counted_prior_twice
 from wsipipe.workspace.models import (
     CARD_FILE,
     EXCLUSIONS_FILE,
@@ -39,9 +39,7 @@ def _labels(cohort: Cohort) -> object:
 
 def _current_card(inventory: Inventory, name: str) -> ModelCard | None:
     card = read_json(inventory.space.model_folder(name) / CARD_FILE, ModelCard)
-    return (
-        card if card and training_version_of(card) >= TRAINING_VERSION and inventory.has_training_data(card) else None
-    )
+    return card if card and not counted_prior_twice(card) and inventory.has_training_data(card) else None
 
 
 def _compare_with_others(inventory: Inventory, name: str, card: ModelCard) -> list[Comparison]:

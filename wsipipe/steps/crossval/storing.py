@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from wsipipe.errors import WsipipeError
+from wsipipe.mil.config import from_blended, is_blended
 from wsipipe.recipes import differences
 from wsipipe.results import Cohort
 from wsipipe.settings import TrainSettings
@@ -22,6 +25,7 @@ from wsipipe.workspace.models import (
     NOVELTY_FILE,
     Metrics,
     ModelCard,
+    TrainingRecipe,
     files_of,
     fold_path,
     write_checksums,
@@ -33,11 +37,21 @@ from wsipipe.workspace.retiring import retire_results_of_model
 _VALUES_FOR_THREADS = 2**18  # on smaller bags, waking a second thread costs more than it saves
 
 
+def _in_todays_terms(old: TrainingRecipe, new: TrainingRecipe) -> TrainingRecipe:
+    """Hyperparameters have other names and defaults since version 3, which must not make one command look like two."""
+    stored = old.hyperparameters
+    if not is_blended(stored) or is_blended(new.hyperparameters):
+        return old
+    if stored["recipe"] == "paper":
+        return replace(old, hyperparameters=from_blended(stored).flat())
+    return replace(old, hyperparameters=new.hyperparameters | {"model": stored["model"], "recipe": stored["recipe"]})
+
+
 def require_replaceable(folder: Path, old: ModelCard | None, study: Study, settings: TrainSettings) -> None:
     """Without --overwrite, a finished model gives way only to one with the same settings."""
     if old is None or old.key == study.key or settings.overwrite:
         return
-    if changes := list(differences(old.recipe, study.recipe)):
+    if changes := list(differences(_in_todays_terms(old.recipe, study.recipe), study.recipe)):
         raise WsipipeError(
             f"{folder} holds a finished model with other settings: {some_of(changes)}. "
             "Give the new one a --name, or add --overwrite."

@@ -11,10 +11,10 @@ import msgspec
 
 from wsipipe.cohort.labels import NO_FEATURES, load_cohort
 from wsipipe.cohort.matching import NO_ROW
-from wsipipe.cohort.splits import plan_folds
+from wsipipe.cohort.splits import plan_folds, without_validation
 from wsipipe.diagnoses import is_benign
 from wsipipe.errors import UsageError, WsipipeError
-from wsipipe.mil.config import CUSTOM, TRAINING_VERSION, Hyperparameters, resolve, unused
+from wsipipe.mil.config import CUSTOM, TRAINING_VERSION, Hyperparameters, from_blended, resolve, unused
 from wsipipe.mil.memory import within_budget
 from wsipipe.recipes import digest, same_weights
 from wsipipe.resources import cpu_allowance, memory_allowance_bytes
@@ -27,7 +27,7 @@ from wsipipe.workspace.features import NOT_EXTRACTED, FeatureAccount, FeatureFil
 from wsipipe.workspace.freshness import check_slides
 from wsipipe.workspace.headers import FeatureHeader
 from wsipipe.workspace.layout import Workspace
-from wsipipe.workspace.migrations import training_version_of
+from wsipipe.workspace.migrations import is_unchanged_recipe, training_version_of
 from wsipipe.workspace.models import (
     ModelCard,
     TrainingRecipe,
@@ -155,12 +155,14 @@ def plan_study(
 
     affordable = _within_memory(asked_for, bags, settings)
     if affordable != asked_for:
-        checking.lines.append(f"To stay within --memory-gb, a step takes at most {affordable.sampled_tiles:,} patches.")
+        checking.lines.append(_memory_note(affordable))
+    if not affordable.needs_validation:
+        plan = msgspec.structs.replace(plan, folds=tuple(without_validation(fold, cohort) for fold in plan.folds))
     recipe = TrainingRecipe(
         features=features.recipe,
         labels=cohort.sheet,
         target=target_of(settings),
-        hyperparameters=msgspec.to_builtins(affordable),
+        hyperparameters=_as_stored(affordable, earlier),
         folds=settings.folds,
         repeats=settings.repeats,
         seed=settings.seed,
@@ -191,12 +193,26 @@ def _within_memory(hp: Hyperparameters, bags: list[list[FeatureFile]], settings:
     return within_budget(hp, sizes, bags[0][0].header.width, limit_bytes)
 
 
+def _memory_note(hp: Hyperparameters) -> str:
+    values = hp.flat()
+    if "kept_patches" in values:
+        return f"To stay within --memory-gb, training samples from {values['kept_patches']} patches of each slide."
+    return f"To stay within --memory-gb, a step takes at most {values['sampled_tiles']:,} patches."
+
+
+def _as_stored(hp: Hyperparameters, earlier: ModelCard | None) -> dict[str, Any]:
+    """The paper's recipe is as it always was, so an earlier model's spelling of it is kept, and with that the model."""
+    if earlier and is_unchanged_recipe(earlier) and from_blended(earlier.recipe.hyperparameters) == hp:
+        return earlier.recipe.hyperparameters
+    return hp.flat()
+
+
 def _model_key(data_key: str, weights_digest: str | None, earlier: ModelCard | None) -> str:
-    # Format 1's key was the data's alone.
-    if earlier and earlier.key == data_key:
+    if earlier and training_version_of(earlier) == TRAINING_VERSION:
+        # Format 1's key was the data's alone.
         has_same_weights = same_weights([earlier.weights_digest, weights_digest])
-        if has_same_weights and training_version_of(earlier) == TRAINING_VERSION:
-            return data_key
+        if has_same_weights and earlier.key in (data_key, digest(data_key, weights_digest, 2)):
+            return earlier.key
     return digest(data_key, weights_digest, TRAINING_VERSION)
 
 

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import safetensors.numpy
 import torch
 
 from wsipipe.errors import DamagedModelError, SlideError, WsipipeError
-from wsipipe.mil.config import Hyperparameters
+from wsipipe.mil.config import from_flat, is_blended
 from wsipipe.mil.explain import explain, predict
 from wsipipe.mil.layers import mean_patch
+from wsipipe.mil.networks.blended import BlendedNetwork
 from wsipipe.mil.networks.custom import CustomAggregator
-from wsipipe.mil.networks.network import Network, build_network
+from wsipipe.mil.networks.network import Network
 from wsipipe.results import Maps, Score, decide
 from wsipipe.settings import AggregatorClass
 from wsipipe.stats.calibration import mean_class_shares, probabilities
@@ -50,11 +50,13 @@ class Ensemble:
         card, target = self._card, self._card.cohort.target
         if (stored := read_fold(path, card.key)) is None:
             raise _incomplete(path)
-        hyperparameters = msgspec.convert(card.recipe.hyperparameters, Hyperparameters)
+        values, outputs = card.recipe.hyperparameters, len(target.classes) or 1
+        network: Network
         with torch.random.fork_rng([]):  # initialisation would move the caller's random numbers
-            network = build_network(
-                hyperparameters, card.width, target.task, len(target.classes), custom=self._aggregator
-            )
+            if is_blended(values):
+                network = BlendedNetwork(values, card.width, outputs, self._aggregator)
+            else:
+                network = Network(from_flat(values), card.width, outputs, custom=self._aggregator)
         other_class = f"{path} was trained with {card.recipe.aggregator}, and the aggregator that was given"
         try:
             network.load_state_dict(stored[0])

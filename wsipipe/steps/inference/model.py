@@ -13,7 +13,7 @@ from wsipipe.errors import DamagedModelError, UsageError, WsipipeError
 from wsipipe.names import as_text, name_as_text
 from wsipipe.results import Evaluation, Maps, Score, counted
 from wsipipe.settings import AggregatorClass, Config, PathLike, TrainSettings
-from wsipipe.views.frames import comparisons_frame, data_frame, metrics_frame
+from wsipipe.views.frames import comparisons_frame, data_frame, metrics_frame, parts_frame
 from wsipipe.views.summary import main_figure
 from wsipipe.views.tables import held_out_rows, split_rows
 from wsipipe.workspace.files import read_json
@@ -96,6 +96,11 @@ class Model:
     def comparisons(self) -> "pandas.DataFrame":
         """Paired differences to the earlier models of its workspace that had the same folds, indexed by their names."""
         return comparisons_frame(self._findings.comparisons)
+
+    @property
+    def parts(self) -> "pandas.DataFrame":
+        """The main metric of the "network" and of the "linear" model on the same folds, with the network's lead."""
+        return parts_frame(self._findings.parts)
 
     def require_aggregator(self) -> None:
         """Refuse at once to score with a user's own network whose class was not given."""

@@ -4,7 +4,9 @@ from wsipipe.recipes import AnyFeatureRecipe, ImportedRecipe
 from wsipipe.results import Cohort, Evaluation, Plan, counted
 
 
-def statistics_sentences(cohort: Cohort, evaluation: Evaluation, plan: Plan | None, compared: bool) -> list[str]:
+def statistics_sentences(
+    cohort: Cohort, evaluation: Evaluation, plan: Plan | None, compared: bool, is_calibrated: bool
+) -> list[str]:
     """`plan` is None for a labelled prediction. `compared` says that the report has paired tests."""
     target, cross_validated = cohort.target, len(evaluation.by_fold) > 1
     slides, patients = len(cohort.slide_ids), len({bag.case_id for bag in cohort.bags})
@@ -14,13 +16,17 @@ def statistics_sentences(cohort: Cohort, evaluation: Evaluation, plan: Plan | No
     if plan:
         sentences += [
             f"Performance was estimated with {plan.description}.",
-            "Each fold set aside a validation set of other patients, and the test slides chose nothing.",
+            "Each fold set aside a validation set of other patients, and the test slides chose nothing."
+            if is_calibrated
+            else "Each fold trained on all the slides that it did not test, and the test slides chose nothing.",
         ]
     else:
         sentences.append("The model was applied unchanged, leaving out the slides and patients that it was trained on.")
     if target.task == "classification":
         sentences += [
-            "Probabilities were calibrated on each fold's validation set with a regularised temperature and bias.",
+            "Probabilities were calibrated on each fold's validation set with a regularised temperature and bias."
+            if is_calibrated
+            else "Probabilities were shifted to the classes' frequencies in training, and not otherwise calibrated.",
             "The predicted class was the one whose probability most exceeded its share of the training set.",
             f"The positive class was {target.classes[1]}."
             if len(target.classes) == 2

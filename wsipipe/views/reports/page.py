@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from wsipipe import results
-from wsipipe.results import Cohort, Comparison, EpochRecord, Evaluation, Plan, SiteAudit
+from wsipipe.results import Cohort, Comparison, EpochRecord, Evaluation, ModelPart, Plan, SiteAudit
 from wsipipe.views.pages import render
 from wsipipe.views.reports.charts import learning_charts, result_charts
 from wsipipe.views.reports.methods import statistics_sentences
@@ -20,11 +20,15 @@ def render_report(
     histories: Sequence[Sequence[EpochRecord]] = (),
     audit: SiteAudit | None = None,
     comparisons: Sequence[Comparison] = (),
+    parts: Sequence[ModelPart] = (),
+    guided_folds: int = 0,
+    is_calibrated: bool = True,
     synthetic: bool = False,
 ) -> str:
     """`plan` is None for a labelled prediction. `histories` holds one list of epochs for each fold.
 
-    `methods` are the sentences about tiling, the encoder and the model.
+    `methods` are the sentences about tiling, the encoder and the model. `guided_folds` counts the folds with
+    detectors, and `is_calibrated` says that each fold had a validation set.
     """
     return render(
         "report.html",
@@ -37,10 +41,14 @@ def render_report(
         plan=plan,
         audit=audit,
         comparisons=comparisons,
+        parts=parts,
+        guided_folds=guided_folds,
         synthetic=synthetic,
         charts=result_charts(evaluation),
         learning_charts=learning_charts(histories),
-        methods=" ".join([*methods, *statistics_sentences(cohort, evaluation, plan, bool(comparisons))]),
+        methods=" ".join(
+            [*methods, *statistics_sentences(cohort, evaluation, plan, bool(comparisons or parts), is_calibrated)]
+        ),
     )
 
 

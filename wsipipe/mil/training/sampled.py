@@ -1,0 +1,182 @@
+"""The default training: many small, noisy samples of the bags in each step, and the average of the weights."""
+
+import copy
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from wsipipe.errors import WsipipeError
+from wsipipe.mil.batch import unpadded
+from wsipipe.mil.networks.network import Network
+from wsipipe.mil.objectives import Classification, Cox, Objective, Regression
+from wsipipe.mil.options import MhimOptions, SampledOptions
+from wsipipe.mil.training.checkpoint import NO_FINITE_LOSS
+from wsipipe.mil.training.context import FitContext
+from wsipipe.mil.training.masking import surviving_rows
+from wsipipe.mil.training.optimiser import Adam, follow
+from wsipipe.mil.training.pool import Pool
+
+_WARM_UP_SHARE = 1 / 8  # of the steps, which are left out of the average
+_NOISE_PATCHES = 8192
+_CENTRING_STEPS, _SHIFT_ROUNDS = 8, 50
+# A diffuse signal needs short, noisy training, or the network learns each slide's stain. A focal one does not.
+_FOCAL_STEPS, _FOCAL_RATE, _FOCAL_NOISE = 2, 3.0, 0.3
+
+
+def _draw(ladder: Tensor, marks: Tensor) -> Tensor:
+    """The items in whose stretch of a cumulative sum the marks fall."""
+    return torch.searchsorted(ladder, marks).clamp(max=len(ladder) - 1)
+
+
+def _shift_to_labels(logits: Tensor, labels: Tensor) -> Tensor:
+    """What to add to logits [N, classes] for each class to be expected about as often as it occurs."""
+    counts, shift = torch.bincount(labels, minlength=logits.shape[1]), torch.zeros_like(logits[0])
+    for _ in range(_SHIFT_ROUNDS):
+        shift += ((counts + 1) / ((logits + shift).softmax(1).sum(0) + 1)).log()
+    return shift - shift.mean()
+
+
+class SampledTrainer:
+    """Trains on a pool, drawing patches in proportion to exp(prior). With `mhim`, the average is also the teacher."""
+
+    def __init__(
+        self, network: Network, pool: Pool, context: FitContext, options: SampledOptions, mhim: MhimOptions | None
+    ) -> None:
+        self._network, self._pool, self._context, self._options, self._mhim = network, pool, context, options, mhim
+        self._device, targets = pool.patches.device, context.targets[context.train]
+        self._objective = self._choose_objective(targets).to(self._device)
+        self._targets = self._objective.encode(targets).to(self._device)
+        self._chances = self._bag_chances(targets)
+        prior = pool.per_patch(network.detectors.prior) if network.detectors else torch.zeros_like(pool.shares)
+        # In float64, or rounding would add up until a bag was given its neighbour's patches
+        self._patch_ladder = pool.reweighted(prior.double()).shares.cumsum(0)
+        pool.replace_patches(network.inputs)
+
+        is_focal = network.detectors is not None and network.detectors.count > 0
+        longer, faster, noise = (_FOCAL_STEPS, _FOCAL_RATE, _FOCAL_NOISE) if is_focal else (1, 1.0, 1.0)
+        by_epochs = math.ceil(options.epochs * pool.bag_count / options.bags_per_step)
+        self.steps = longer * max(options.min_steps, by_epochs)
+        self._learning_rate = faster * options.learning_rate
+        self._prepare_noise(noise)
+
+    def _choose_objective(self, targets: np.ndarray) -> Objective:
+        if self._context.task == "classification":
+            return Classification(np.ones(self._context.outputs))
+        return Regression(targets) if self._context.task == "regression" else Cox()
+
+    def _bag_chances(self, targets: np.ndarray) -> np.ndarray:
+        """Patients count equally. Classes, and bags with and without an event, count by the root of their number."""
+        _, patient, bags_of_patient = np.unique(
+            self._context.groups[self._context.train], return_inverse=True, return_counts=True
+        )
+        chances, task = 1 / bags_of_patient[patient], self._context.task
+        if task == "survival" or (task == "classification" and self._options.balance_classes):
+            strata = (targets[:, 1] if task == "survival" else targets).astype(int)
+            chances /= np.sqrt(np.bincount(strata, chances))[strata]
+        return chances / chances.sum()
+
+    def _prepare_noise(self, scale: float) -> None:
+        """Noise that varies as the slides do, and as the patches do."""
+        pool, options = self._pool, self._options
+        looks = pool.means(lambda patches: patches)
+        self._looks = scale * options.bag_noise * (looks - looks.mean(0))
+        others = pool.patches[torch.randint(len(pool.patches), (_NOISE_PATCHES,))].float()
+        grain = scale * (others - others.mean(0)) + torch.randn_like(others)
+        self._grain = (options.tile_noise * grain).to(pool.dtype)
+
+    def _bags_of_each_step(self) -> Iterator[Tensor]:
+        """Without end. Each round draws every bag as nearly in proportion to its chance as it can."""
+        ladder, per_step = torch.tensor(self._chances.cumsum(), device=self._device), self._options.bags_per_step
+        count = per_step * math.ceil(len(ladder) / per_step)
+        while True:
+            marks = (torch.randperm(count, device=self._device) + torch.rand(1, device=self._device).double()) / count
+            yield from _draw(ladder, marks).split(per_step)
+
+    def sample(self, bags: Tensor) -> Tensor:
+        """Patches [len(bags), sampled_tiles, width]: one from each equal part of a bag's weight."""
+        size = self._options.sampled_tiles
+        within_part = torch.rand(len(bags), size, device=self._device, dtype=torch.float64)
+        marks = bags[:, None] + (torch.arange(size, device=self._device) + within_part) / size
+        return self._pool.patches[_draw(self._patch_ladder, marks)].to(self._pool.dtype)
+
+    def _add_noise(self, patches: Tensor) -> Tensor:
+        bag_count, size, _ = patches.shape
+        looks = self._looks[torch.randint(len(self._looks), (bag_count,), device=self._device)]
+        patches += (torch.randn(bag_count, 1, device=self._device) * looks).to(patches.dtype)[:, None]
+        patches += functional.embedding(
+            torch.randint(len(self._grain), (bag_count, size), device=self._device), self._grain
+        )
+        return patches
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self._device.type, torch.bfloat16, self._pool.dtype == torch.bfloat16)
+
+    def _loss(self, bags: Tensor, teacher: Network, progress: float) -> Tensor:
+        patches = self._add_noise(self.sample(bags))
+        with self._autocast():
+            if self._mhim:
+                taught = teacher(unpadded(patches))
+                rows = surviving_rows(taught.masking_scores, self._mhim, progress)
+                patches = patches[torch.arange(len(bags), device=self._device)[:, None], rows]
+            batch = unpadded(patches)
+            pooled = self._network(batch)
+            pooled = pooled._replace(output=pooled.output.float())
+            loss = self._network.aggregator.loss(pooled, batch, self._objective, self._targets[bags]).mean()
+        if self._mhim:
+            loss = loss + self._mhim.consistency_weight * self._objective.disagreement(
+                pooled.output, taught.output.float()
+            )
+        return loss
+
+    def run(self) -> Network:
+        """Return the average of the weights, as a new network."""
+        drawn_log_shares = self._start_at_the_drawn_shares()
+        average = copy.deepcopy(self._network).eval().requires_grad_(False)
+        optimiser = Adam(
+            self._network.train().parameters(), self._learning_rate, self._options.weight_decay, decoupled=True
+        )
+        bags_of_each_step = self._bags_of_each_step()
+        for epoch, steps in enumerate(np.array_split(range(self.steps), min(self._options.epochs, self.steps)), 1):
+            losses = []
+            for step, bags in zip(steps.tolist(), bags_of_each_step, strict=False):
+                loss = self._loss(bags, average, step / self.steps)
+                optimiser.descend(loss)
+                follow(average, self._network, 1 - 1 / max(1, step - _WARM_UP_SHARE * self.steps))
+                losses.append(loss.detach())
+            record = self._context.record("student" if self._mhim else "network", epoch, torch.stack(losses).mean())
+            if record.train_loss is None:
+                raise WsipipeError(NO_FINITE_LOSS)
+        self._set_units(average, drawn_log_shares)
+        return average
+
+    @torch.no_grad()
+    def _start_at_the_drawn_shares(self) -> Tensor | None:
+        """Let a classifier begin by knowing how often each class is drawn, and return the logs of those shares."""
+        if self._context.task != "classification":
+            return None
+        shares = np.bincount(self._context.targets[self._context.train], self._chances, self._context.outputs)
+        log_shares = torch.tensor(shares.clip(min=1e-6), dtype=torch.float32, device=self._device).log()
+        for head in self._network.heads():
+            head.bias.add_(log_shares)
+        return log_shares
+
+    @torch.no_grad()
+    def _set_units(self, network: Network, drawn_log_shares: Tensor | None) -> None:
+        """Logits weigh the classes equally, values are in the target's units, and a typical patient's risk is 0."""
+        network.spread.fill_(self._objective.spread)
+        network.centre.fill_(self._objective.centre)
+        if self._context.task == "regression":
+            return
+        steps = list(itertools.islice(self._bags_of_each_step(), _CENTRING_STEPS))
+        with self._autocast():
+            outputs = torch.cat([network(unpadded(self.sample(bags))).output for bags in steps]).float()
+        if drawn_log_shares is None:  # Cox's likelihood leaves the level free
+            network.centre -= outputs.mean()
+        else:  # without the noise every bag's deviation is lower, which shifts all logits
+            network.centre += _shift_to_labels(outputs, self._targets[torch.cat(steps)])
+            network.centre -= drawn_log_shares - drawn_log_shares.mean()

@@ -1,0 +1,36 @@
+"""Finds a bag's least typical patches, without a label. A small lesion is likely to be among them."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from wsipipe.mil.layers import blocks, has_bfloat16
+
+UNUSUAL_PATCHES = 32
+_SAMPLE_PATCHES, _TYPICAL_PATCHES = 512, 64
+_SKETCH_WIDTH = 128
+
+
+def unusual_rows(features: Tensor) -> Tensor:
+    """Of features [N, D]: the ascending rows of patches that are unlike a random sample, and unlike each other."""
+    size, width = features.shape
+    if size <= UNUSUAL_PATCHES:
+        return torch.arange(size)
+    generator = torch.Generator().manual_seed(0)
+    drawn = torch.randperm(size, generator=generator)[:_SAMPLE_PATCHES].to(features.device)
+    sample = features[drawn].float()
+    mean, scale = sample.mean(0), 1 / (sample.std(0, correction=0) + 1e-6)
+    if width > 2 * _SKETCH_WIDTH:  # random directions keep the angles between patches, and cost far less
+        sketch = scale[:, None] * torch.randn(width, _SKETCH_WIDTH, generator=generator).to(features.device)
+        sketch = sketch.to(torch.bfloat16 if has_bfloat16(features.device) else torch.float32)
+        centred = (block.to(torch.float32, copy=True).sub_(mean) for block in blocks(features))
+        patches = torch.cat([block.to(sketch.dtype) @ sketch for block in centred]).float()
+    else:
+        patches = (features - mean) * scale
+    directions = functional.normalize(patches)
+    typical = directions[drawn[: min(_TYPICAL_PATCHES, size // 2)]]
+    likeness, rows = (directions @ typical.T).amax(1), []
+    for _ in range(UNUSUAL_PATCHES):
+        rows.append(likeness.argmin(0, keepdim=True))
+        likeness = torch.maximum(likeness, directions @ directions[rows[-1]][0])
+    return torch.cat(rows).unique()
