@@ -41,6 +41,7 @@ def statistics_sentences(
     if cross_validated:
         sentences.append("Metrics were computed within each test fold, and are given as the mean and SD of the folds.")
         intervals += ", were widened for the variation between folds that this leaves unexplained,"
+        intervals += " included chance unless a figure was clear of it at twice the variance,"
     sentences.append(f"{intervals} and were never narrower than an exact binomial bound for the number of patients.")
     if compared:
         sentences.append(
