@@ -19,6 +19,12 @@ def mean_patch(features: Tensor) -> Tensor:
     return torch.stack([block.float().sum(0) for block in blocks(features)]).sum(0) / len(features)
 
 
+def project(features: Tensor, mean: Tensor, axes: Tensor) -> Tensor:
+    """Stored features [N, D] less `mean`, along `axes` [D, count] and in their dtype. Centring is in float32."""
+    centred = (block.to(torch.float32, copy=True).sub_(mean) for block in blocks(features))
+    return torch.cat([block.to(axes.dtype) @ axes for block in centred])
+
+
 def random_integers(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Uniform integers in the shape of `values`, cut from 64-bit draws: a CPU pays by the draw, not the bit."""
     count = values.numel()

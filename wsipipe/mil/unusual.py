@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from wsipipe.mil.layers import blocks, has_bfloat16
+from wsipipe.mil.layers import has_bfloat16, project
 
 UNUSUAL_PATCHES = 32
 _SAMPLE_PATCHES, _TYPICAL_PATCHES = 512, 64
@@ -23,8 +23,7 @@ def unusual_rows(features: Tensor) -> Tensor:
     if width > 2 * _SKETCH_WIDTH:  # random directions keep the angles between patches, and cost far less
         sketch = scale[:, None] * torch.randn(width, _SKETCH_WIDTH, generator=generator).to(features.device)
         sketch = sketch.to(torch.bfloat16 if has_bfloat16(features.device) else torch.float32)
-        centred = (block.to(torch.float32, copy=True).sub_(mean) for block in blocks(features))
-        patches = torch.cat([block.to(sketch.dtype) @ sketch for block in centred]).float()
+        patches = project(features, mean, sketch).float()
     else:
         patches = (features - mean) * scale
     directions = functional.normalize(patches)

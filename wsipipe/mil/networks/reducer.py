@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from wsipipe.errors import WsipipeError
-from wsipipe.mil.layers import blocks, mean_patch
+from wsipipe.mil.layers import blocks, mean_patch, project
 from wsipipe.mil.options import InputOptions
 
 
@@ -59,6 +59,4 @@ class Reducer(nn.Module):
         axes = self.axes if axes is None else axes
         if axes is None:
             return (features - self.mean).mul_(self.scale).to(dtype)
-        scaled_axes = (self.scale[:, None] * axes).to(dtype)
-        centred = (block.to(torch.float32, copy=True).sub_(self.mean) for block in blocks(features))
-        return torch.cat([block.to(dtype) @ scaled_axes for block in centred])
+        return project(features, self.mean, (self.scale[:, None] * axes).to(dtype))
