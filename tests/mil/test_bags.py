@@ -93,5 +93,5 @@ def test_the_unusual_patches_of_a_bag_include_its_few_odd_ones(width):
     bag[[5, 900, 1999], 8:] += 2 * np.random.default_rng(1).normal(size=(3, width - 8))
     tissue = np.random.default_rng(2).normal(size=(4, width))[np.arange(2000) % 4]
     tissue[[5, 900, 1999]] = 0
-    rows = store_of([(0.3 * bag + tissue).astype(np.float16)]).unusual_rows(0)
-    assert {5, 900, 1999} <= set(rows.tolist())
+    few, wide = store_of([(0.3 * bag + tissue).astype(np.float16)]).atypical_rows(0)
+    assert {5, 900, 1999} <= set(few.tolist()) & set(wide.tolist()) and len(few) < len(wide) < 2000

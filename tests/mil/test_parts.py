@@ -114,7 +114,8 @@ def test_the_reducer_gives_principal_components_with_a_mean_variance_of_one():
     patches, reducer = torch.randn(500, 8) @ torch.randn(8, 8) + 5, Reducer(InputOptions(components=3), 8)
     reducer.fit(patches)
     expected = PCA(3).fit_transform(scale(patches.double().numpy()))
-    np.testing.assert_allclose(reducer(patches).abs(), abs(expected) / expected.std(), atol=1e-3)
+    expected, reduced = expected / expected.std(), reducer(patches)
+    np.testing.assert_allclose(reduced @ reduced.T, expected @ expected.T, atol=5e-3)  # the same, but for a rotation
 
 
 def test_pooled_mean_and_deviation():

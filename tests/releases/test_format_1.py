@@ -118,3 +118,9 @@ def test_train_gives_the_present_recipe_and_keeps_the_stored_model(stored, name)
     assert len(wsipipe.train(name=name, **MODELS[name]).done) == 8
     (kept,) = Path("wsipipe-out/models/.replaced").glob(f"{name}-*/fold-0.safetensors")
     assert kept.read_bytes() == weights
+
+
+def test_other_settings_do_not_replace_a_stored_model_unasked(stored):
+    name, options = next(iter(MODELS.items()))
+    with pytest.raises(wsipipe.WsipipeError, match=r"other settings: .*hidden"):
+        wsipipe.train(name=name, **options | {"set": {"hidden": 24}})

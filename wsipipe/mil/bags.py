@@ -11,7 +11,7 @@ from wsipipe.errors import WsipipeError
 from wsipipe.mil.config import Hyperparameters, resolve
 from wsipipe.mil.layers import mean_patch
 from wsipipe.mil.memory import release_freed_memory, working_bytes
-from wsipipe.mil.unusual import unusual_rows
+from wsipipe.mil.unusual import Atypical, atypical_rows
 
 _GPU_SHARE = 0.6
 
@@ -69,7 +69,7 @@ class BagStore:
         self._reader = reader
         self._kept: dict[int, Tensor] = {}
         self._means: dict[int, Tensor] = {}
-        self._unusual: dict[int, Tensor] = {}
+        self._atypical: dict[int, Atypical] = {}
         working = working_bytes(self.sizes, self.width, hp or resolve("abmil"))
         self._room = {torch.device("cpu"): memory_budget_bytes - working}
         if self.device.type == "cuda":
@@ -96,17 +96,17 @@ class BagStore:
     def means(self, indices: Iterable[int] | None = None) -> np.ndarray:
         """The mean patches [bags, width] of these bags, or of all."""
         wanted = range(len(self.sizes)) if indices is None else indices
-        means = np.stack([self._mean(index).cpu().numpy() for index in wanted])
+        means = np.array([self._mean(index).cpu().numpy() for index in wanted]).reshape(-1, self.width)
         if not np.isfinite(means).all():
             raise WsipipeError("The features of a slide are not finite. Check them for NaN or infinity.")
         return means
 
-    def unusual_rows(self, index: int) -> Tensor:
+    def atypical_rows(self, index: int) -> Atypical:
         """The rows of a bag's least typical patches. They depend on no label, so all folds share one read."""
-        if index not in self._unusual:
+        if index not in self._atypical:
             bag = self.read(index)
-            self._means[index], self._unusual[index] = mean_patch(bag), unusual_rows(bag).cpu()
-        return self._unusual[index]
+            self._means[index], self._atypical[index] = mean_patch(bag), atypical_rows(bag)
+        return self._atypical[index]
 
     def _keep(self, index: int, bag: Tensor) -> Tensor:
         for place, room in self._room.items():

@@ -78,7 +78,7 @@ _PAPER = {
     "attention": "plain", "attention_width": 128, "pool_deviation": False, "heads": 8, "landmarks": 256,
     "attended_patches": 0, "epochs": 200, "min_steps": 0, "bags_per_step": 1, "learning_rate": 2e-4,
     "weight_decay": 1e-5, "balance_classes": False, "cosine_schedule": True, "select_by": "score", "patience": 30,
-    "min_epochs": 132, "masks": "r-ham", "mask_high": 0.01, "mask_high_decay": True,
+    "min_epochs": 132, "masks": "r-ham", "mask_high": 0.01, "mask_high_decay": True, "consistency_weight": 0.1,
 }  # fmt: skip
 _PAPER_CLAM = {
     "attention": "gated", "attention_width": 256, "attention_dropout": 0.25, "cosine_schedule": False,

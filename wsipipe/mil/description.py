@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from wsipipe.mil.config import is_blended
+from wsipipe.mil.options import SURVIVAL_RATE
 from wsipipe.results import Task, counted
 
 _AGGREGATORS = {
@@ -66,10 +67,12 @@ def _on_samples(values: Mapping[str, Any], task: Task) -> list[str]:
         f"batches of {counted(values['bags_per_step'], 'slide')} with {values['sampled_tiles']} sampled patches "
         f"each{noise}. Its weights were averaged over the run, and predictions used every patch."
     ]
+    if task == "survival":
+        sentences.append(f"For survival, the learning rate was multiplied by {SURVIVAL_RATE}.")
     if values["detectors"] and values["components"]:
         sentences.append(
             "In folds whose training slides showed a focal finding, detectors of it raised both the chance that a "
-            "patch was sampled and its attention, and training was longer and less noisy."
+            "patch was sampled and its attention, and training was faster and less noisy."
         )
     return sentences
 

@@ -14,6 +14,9 @@ Positive = Annotated[float, Meta(gt=0)]
 Share = Annotated[float, Meta(ge=0, lt=1)]
 Fraction = Annotated[float, Meta(gt=0, le=1)]
 
+# Of the default training's learning rate: a time to an event says less than a class does, and is overfitted sooner
+SURVIVAL_RATE = 0.4
+
 
 class Options(Struct, frozen=True):
     """The hyperparameters of one part of a model."""
@@ -122,7 +125,7 @@ class MhimOptions(Options, frozen=True):
     mask_high_decay: bool = False
     mask_low: Share = 0.2
     mask_random: Share = 0.5
-    consistency_weight: Weight = 0.1
+    consistency_weight: Weight = 0.03
 
 
 class TwoStageMhimOptions(MhimOptions, frozen=True):

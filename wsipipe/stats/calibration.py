@@ -34,7 +34,7 @@ def fit_calibration(
     shares = np.bincount(known_labels, minlength=classes) / len(known_labels)
     to_balanced = np.zeros(classes)
     if unbalanced_train_logits is not None:
-        to_balanced = _intercept(np.vstack([unbalanced_train_logits, val_logits]), known_labels) - np.log(shares)
+        to_balanced = best_shift(np.vstack([unbalanced_train_logits, val_logits]), known_labels) - np.log(shares)
     if not fold.val:
         return Calibration(1.0, tuple((to_balanced + np.log(shares)).tolist()), tuple(shares.tolist()))
     logits = val_logits + to_balanced
@@ -58,7 +58,7 @@ def fit_calibration(
     return Calibration(scale, tuple((scale * to_balanced + bias + np.log(shares)).tolist()), tuple(shares.tolist()))
 
 
-def _intercept(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def best_shift(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """The shift [classes] under which the logits best fit the labels. It is near zero for a well-trained model."""
     from scipy.optimize import minimize
     from scipy.special import log_softmax

@@ -24,7 +24,7 @@ def test_a_pool_keeps_the_best_patches_and_its_means_stay_unbiased():
     bag[:, 0], bag[[3, 700], 1] = np.linspace(0, 2, 1000), 50
     options = SampledOptions(kept_patches=16, mixed_precision=False)
     reader = PoolReader(store_of([bag]), Reducer(InputOptions(components=0), WIDTH), options, 1)
-    choices = [reader.best(0, lambda patches: patches[:, 1]) for _ in range(200)]
+    choices = [reader.best(0, torch.eye(WIDTH), lambda patches: patches[:, 1]) for _ in range(200)]
     assert all({3, 700} <= set(choice.rows.tolist()) and len(choice.rows) == 32 for choice in choices)
     means = reader.read(choices, None).means(lambda patches: patches).mean(0)
     assert means[:2].tolist() == pytest.approx([1, 0.1], rel=0.03)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-_FIRES_AT, _FIRING_WIDTH = 0.6, 0.05  # as shares of a typical finding's response
-_PRIOR = 6.0  # so a patch that one fires on weighs as much as 400 others
+_FIRES_AT = 0.6  # as a share of a typical finding's response
+_STEEPEST = 30  # the prior's slope there
 _LENGTH_WIDTH = 128  # among fewer components a finding is most of the length, so average ones make up the number
 
 
@@ -12,10 +12,12 @@ class Detectors(nn.Module):
     """Linear filters on standardised features. There are none until some are fitted, and often none after."""
 
     filters: Tensor  # [D, K], scaled so that a typical finding's response is 1
+    height: Tensor  # a patch that one fires on weighs exp(height) times as much as the others
 
     def __init__(self, feature_count: int, width: int) -> None:
         super().__init__()
         self.register_buffer("filters", torch.zeros(feature_count, 0))
+        self.register_buffer("height", torch.tensor(1.0))
         self._width = width
         self.register_load_state_dict_pre_hook(_make_room)
 
@@ -35,7 +37,7 @@ class Detectors(nn.Module):
         if not self.count:
             return torch.zeros(len(patches), device=patches.device)
         response = patches[:, -self.count :].amax(1).float() / self.lengths(patches)[:, 0]
-        return _PRIOR * ((response - _FIRES_AT) / _FIRING_WIDTH).sigmoid()
+        return self.height * ((response - _FIRES_AT) * 4 * _STEEPEST / self.height).sigmoid()
 
 
 def _make_room(detectors: Detectors, state: dict[str, Tensor], prefix: str, *_: object) -> None:

@@ -18,7 +18,7 @@ from wsipipe.mil.networks.custom import CustomAggregator
 from wsipipe.mil.networks.detectors import Detectors
 from wsipipe.mil.networks.dsmil import DSMIL
 from wsipipe.mil.networks.linear import LinearModel
-from wsipipe.mil.networks.reducer import Components, Reducer
+from wsipipe.mil.networks.reducer import Reducer
 from wsipipe.mil.networks.transmil import TransMIL
 from wsipipe.mil.options import NetworkOptions, SampledOptions
 from wsipipe.settings import AggregatorClass
@@ -55,7 +55,6 @@ class Network(nn.Module):
 
     centre: Tensor  # [outputs]
     spread: Tensor
-    rotation: Tensor | None
 
     def __init__(
         self,
@@ -72,8 +71,6 @@ class Network(nn.Module):
         self.reducer = Reducer(hp.inputs, feature_count)
         width = self.reducer.width
         self.detectors = Detectors(feature_count, width) if hp.has_detectors else None
-        # Adam takes steps of one size on every input, which would favour the weak components. A rotation mixes them.
-        self.register_buffer("rotation", torch.eye(width) if hp.inputs.components else None)
         self.projection: nn.Module = nn.Identity()
         self.aggregator: Aggregator
         if options := hp.network:
@@ -88,22 +85,12 @@ class Network(nn.Module):
         self.register_buffer("centre", torch.zeros(outputs))
         self.register_buffer("spread", torch.tensor(1.0))
 
-    def fit_inputs(self, sample: Tensor) -> Components | None:
-        """Fit the reducer to training patches [N, D], and draw the rotation. Return all their components."""
-        if self.rotation is not None:
-            self.rotation = torch.linalg.qr(torch.randn_like(self.rotation)).Q.contiguous()
-        return self.reducer.fit(sample)
-
     @property
     def axes(self) -> Tensor | None:
         """[D, width + K]: the components and then the detectors' filters, so that one product gives both."""
         if self.reducer.axes is None or self.detectors is None:
             return self.reducer.axes
         return torch.cat([self.reducer.axes, self.detectors.filters], 1)
-
-    def inputs(self, patches: Tensor) -> Tensor:
-        """From patches along `axes` to what `forward` takes, [N, width]."""
-        return patches if self.rotation is None else patches[:, : self.reducer.width] @ self.rotation.to(patches.dtype)
 
     def heads(self) -> list[nn.Linear]:
         """The aggregator's layers that give outputs."""
@@ -124,7 +111,7 @@ class Network(nn.Module):
                 head.bias.zero_()
 
     def forward(self, batch: Batch) -> Pooled:
-        """The aggregator's answer for a batch of `inputs`."""
+        """The aggregator's answer for a batch of reduced patches."""
         patches = batch.patches.flatten(0, 1)
         if self._has_equal_lengths:
             patches = nn.functional.rms_norm(patches, patches.shape[1:], eps=1e-6)
@@ -138,9 +125,9 @@ class Network(nn.Module):
         if self._training_size:
             # Training drew patches in proportion to exp(prior). Weighted so, the bag counts as one such sample.
             bias = bias.log_softmax(0) + math.log(self._training_size)
-        return self.answer_inputs(self.inputs(patches), bias)
+        return self.answer_inputs(patches[:, : self.reducer.width], bias)
 
     def answer_inputs(self, patches: Tensor, bias: Tensor) -> Answer:
-        """As `answer`, for `inputs` [N, width] and a bias [N] on their attention logits."""
+        """As `answer`, for reduced patches [N, width] and a bias [N] on their attention logits."""
         pooled = self.eval()(collate([BagTensors(patches, bias)]))
         return Answer(pooled.output[0], pooled.attention[0], lambda: self.aggregator.evidence(pooled)[0])

@@ -18,7 +18,7 @@ class Components(NamedTuple):
 
 
 class Reducer(nn.Module):
-    """Standardises stored features [N, D] and, with `components`, projects them on that many principal axes."""
+    """Standardises stored features [N, D] and, with `components`, projects them on that many principal components."""
 
     mean: Tensor
     scale: Tensor
@@ -51,7 +51,9 @@ class Reducer(nn.Module):
         variances, axes = (part.flip(-1) for part in torch.linalg.eigh(moments / len(sample)))
         unit = variances[: self.width].mean().clamp(min=1e-12)
         components = Components(axes / unit.sqrt(), variances.clamp(min=0) / unit)
-        self.axes = components.axes[:, : self.width].contiguous()
+        # Adam takes steps of one size on every input, which would favour the weak components. A rotation mixes them.
+        rotation = torch.linalg.qr(torch.randn(self.width, self.width, device=mean.device)).Q
+        self.axes = components.axes[:, : self.width] @ rotation
         return components
 
     def forward(self, features: Tensor, axes: Tensor | None = None, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -72,7 +72,7 @@ def fit(
 def _train(network: Network, context: FitContext, hp: Hyperparameters) -> Network:
     if hp.training is None:
         return _fit_linear_model(network, context)
-    components = network.fit_inputs(_sample_of_patches(context))
+    components = network.reducer.fit(_sample_of_patches(context))
     if isinstance(hp.training, SampledOptions):
         pool = guided_pool(network, components, context, hp.training)
         return SampledTrainer(network, pool, context, hp.training, hp.mhim).run()

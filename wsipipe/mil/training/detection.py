@@ -25,6 +25,8 @@ _SOFTNESS = 0.05  # of the soft maximum over a slide's cosines
 _WIDENING_DEVIATIONS = (2.0, 2.5)  # by round: a patch this far above the mean cosine is part of the finding
 _ERROR_TO_BEAT = 0.85  # as a share of the error without detectors
 _WHITENING_RIDGE = 1e-3
+# A low prior keeps a finding's share of the tissue readable, and a high one lets two patches outweigh thousands.
+_HEIGHTS, _HEIGHT_SLACK = (3, 6, 12), 1.3  # the lowest is taken whose error is within this factor of the least
 
 
 def guided_pool(network: Network, components: Components | None, context: FitContext, options: SampledOptions) -> Pool:
@@ -49,6 +51,7 @@ class _Search:
         count = max(DETECTOR_COMPONENTS, network.reducer.width)
         self._axes = components.axes[:, :count]
         self._whitening = (components.variances[:count] + _WHITENING_RIDGE).rsqrt()
+        self._seed_axes = (self._axes * self._whitening)[:, : network.reducer.width]
 
     def run(self) -> list[Choice] | None:
         """The patches to keep of each training bag, or None if no detector is worth having."""
@@ -57,10 +60,10 @@ class _Search:
             return None
 
         def response(patches: Tensor) -> Tensor:
-            return (self._directions(patches) @ seeds.T.to(patches.dtype)).amax(1)
+            return (functional.normalize(patches) @ seeds.T.to(patches.dtype)).amax(1)
 
         def choose(bag: int) -> Choice:
-            return self._reader.best(bag, response)
+            return self._reader.best(bag, self._seed_axes, response)
 
         chosen = {bag: choose(bag) for bag in self._panel}
         self._detectors.filters = self._fit_filters(list(chosen.values()), seeds, marked)
@@ -69,15 +72,9 @@ class _Search:
             return None
         return [chosen.get(bag) or choose(bag) for bag in self._train]
 
-    def _whitened(self, patches: Tensor) -> Tensor:
-        return patches * self._whitening[: patches.shape[1]].to(patches.dtype)
-
-    def _directions(self, patches: Tensor) -> Tensor:
-        return functional.normalize(self._whitened(patches))
-
     def _read_directions(self, choices: list[Choice]) -> Pool:
-        pool = self._reader.read(choices, None)
-        pool.replace_patches(self._directions)
+        pool = self._reader.read(choices, self._seed_axes)
+        pool.replace_patches(functional.normalize)
         return pool
 
     def _find_seeds(self) -> tuple[Tensor, Tensor]:
@@ -96,9 +93,8 @@ class _Search:
         pool, count = self._reader.read(choices, self._axes), len(self._whitening)
         # Divided by the length before whitening, which carries over better to slides from other sources
         length_factor = (count / self._network.reducer.width) ** 0.5
-        pool.replace_patches(
-            lambda patches: self._whitened(patches) / (length_factor * self._detectors.lengths(patches))
-        )
+        whitening = (self._whitening / length_factor).to(pool.dtype)
+        pool.replace_patches(lambda patches: patches * whitening / self._detectors.lengths(patches))
         directions = functional.pad(seeds, (0, count - seeds.shape[1]))
         for deviations in _WIDENING_DEVIATIONS:
             directions = _widened(pool, directions, self._groups[:, marked], deviations)
@@ -109,12 +105,20 @@ class _Search:
         return self._axes * self._whitening @ scaled.T
 
     def _guidance_pays(self, choices: list[Choice]) -> bool:
-        """Whether a ridge model on the bags' means and deviations does clearly better when the prior weights them."""
+        """Set the prior's height. Say whether a ridge model on the bags' means and deviations gains clearly by it."""
         plain = self._reader.read(choices, self._network.axes)
-        prior = plain.per_patch(self._detectors.prior)
-        plain.patches = plain.patches[:, : self._network.reducer.width]
-        errors = [leave_one_out_error(_moments(pool), self._contrasts) for pool in (plain, plain.reweighted(prior))]
-        return errors[1] < _ERROR_TO_BEAT * errors[0]
+
+        def error(pool: Pool) -> float:
+            reduced = replace(pool, patches=pool.patches[:, : self._network.reducer.width])
+            return leave_one_out_error(_moments(reduced), self._contrasts)
+
+        errors = {}
+        for height in _HEIGHTS:
+            self._detectors.height.fill_(height)
+            errors[height] = error(plain.reweighted(plain.per_patch(self._detectors.prior)))
+        least = min(errors.values())
+        self._detectors.height.fill_(next(height for height in _HEIGHTS if errors[height] <= _HEIGHT_SLACK * least))
+        return least < _ERROR_TO_BEAT * error(plain)
 
 
 def _cluster_centres(points: Tensor) -> Tensor:

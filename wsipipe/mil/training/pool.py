@@ -52,11 +52,9 @@ class Pool:
         return totals
 
     def replace_patches(self, function: Callable[[Tensor], Tensor]) -> None:
-        """Apply a function from patches [n, width] to [n, at most width], in place."""
+        """Apply a function to the patches [n, width], in place."""
         for block in self.patches.split(_BLOCK_PATCHES):
-            replaced = function(block.to(self.dtype))
-            block[:, : replaced.shape[1]] = replaced
-        self.patches = self.patches[:, : replaced.shape[1]]
+            block.copy_(function(block.to(self.dtype)))
 
     def reweighted(self, log_weights: Tensor) -> "Pool":
         """The same patches, with each one's share of its bag multiplied by exp(log_weights [P])."""
@@ -88,19 +86,21 @@ class PoolReader:
 
     def unusual(self, bag: int, *, with_sample: bool) -> Choice:
         """The bag's unusual patches. Beside a sample they count like any other, far beyond their share."""
-        rows = self._store.unusual_rows(bag)
+        rows = self._store.atypical_rows(bag).few
         if with_sample:
             rows = torch.cat([rows, self.uniform(bag).rows]).unique()
         return Choice(bag, rows, torch.ones(len(rows)))
 
-    def best(self, bag: int, response: Callable[[Tensor], Tensor]) -> Choice:
-        """The patches whose components get the highest `response`, and a sample that stands for all the others."""
+    def best(self, bag: int, axes: Tensor, response: Callable[[Tensor], Tensor]) -> Choice:
+        """The patches with the highest `response` along `axes`, and a sample that stands for all the others."""
         size, best_count = self._store.sizes[bag], min(self.kept, BEST_PATCHES)
         if size <= self.kept + best_count:
             return Choice(bag, torch.arange(size), torch.ones(size))
-        ranked = response(self._reducer(self._store.read(bag), dtype=self._dtype)).argsort(descending=True).cpu()
-        others = ranked[best_count:][uniform_rows(size - best_count, self.kept)]
-        rows, order = torch.cat([ranked[:best_count], others]).sort()
+        searched = self._store.atypical_rows(bag).wide
+        responses = response(self._reducer(self._store.read(bag, searched), axes, self._dtype))
+        best = searched[responses.topk(best_count).indices.cpu()]
+        others = torch.ones(size, dtype=torch.bool).index_fill_(0, best, False).nonzero()[:, 0]
+        rows, order = torch.cat([best, others[uniform_rows(len(others), self.kept)]]).sort()
         return Choice(bag, rows, torch.where(order < best_count, 1, (size - best_count) / self.kept))
 
     def read(self, choices: Sequence[Choice], axes: Tensor | None) -> Pool:

@@ -14,31 +14,24 @@ from wsipipe.errors import WsipipeError
 from wsipipe.mil.batch import unpadded
 from wsipipe.mil.networks.network import Network
 from wsipipe.mil.objectives import Classification, Cox, Objective, Regression
-from wsipipe.mil.options import MhimOptions, SampledOptions
+from wsipipe.mil.options import SURVIVAL_RATE, MhimOptions, SampledOptions
 from wsipipe.mil.training.checkpoint import NO_FINITE_LOSS
 from wsipipe.mil.training.context import FitContext
 from wsipipe.mil.training.masking import surviving_rows
 from wsipipe.mil.training.optimiser import Adam, follow
 from wsipipe.mil.training.pool import Pool
+from wsipipe.stats.calibration import best_shift
 
 _WARM_UP_SHARE = 1 / 8  # of the steps, which are left out of the average
 _NOISE_PATCHES = 8192
-_CENTRING_STEPS, _SHIFT_ROUNDS = 8, 50
-# A diffuse signal needs short, noisy training, or the network learns each slide's stain. A focal one does not.
-_FOCAL_STEPS, _FOCAL_RATE, _FOCAL_NOISE = 2, 3.0, 0.3
+_CENTRING_STEPS = 8
+# A diffuse signal needs slow, noisy training, or the network learns each slide's stain. A focal one does not.
+_FOCAL_RATE, _FOCAL_NOISE = 4.0, 0.5
 
 
 def _draw(ladder: Tensor, marks: Tensor) -> Tensor:
     """The items in whose stretch of a cumulative sum the marks fall."""
     return torch.searchsorted(ladder, marks).clamp(max=len(ladder) - 1)
-
-
-def _shift_to_labels(logits: Tensor, labels: Tensor) -> Tensor:
-    """What to add to logits [N, classes] for each class to be expected about as often as it occurs."""
-    counts, shift = torch.bincount(labels, minlength=logits.shape[1]), torch.zeros_like(logits[0])
-    for _ in range(_SHIFT_ROUNDS):
-        shift += ((counts + 1) / ((logits + shift).softmax(1).sum(0) + 1)).log()
-    return shift - shift.mean()
 
 
 class SampledTrainer:
@@ -55,12 +48,14 @@ class SampledTrainer:
         prior = pool.per_patch(network.detectors.prior) if network.detectors else torch.zeros_like(pool.shares)
         # In float64, or rounding would add up until a bag was given its neighbour's patches
         self._patch_ladder = pool.reweighted(prior.double()).shares.cumsum(0)
-        pool.replace_patches(network.inputs)
+        pool.patches = pool.patches[:, : network.reducer.width]
 
         is_focal = network.detectors is not None and network.detectors.count > 0
-        longer, faster, noise = (_FOCAL_STEPS, _FOCAL_RATE, _FOCAL_NOISE) if is_focal else (1, 1.0, 1.0)
+        faster, noise = (_FOCAL_RATE, _FOCAL_NOISE) if is_focal else (1.0, 1.0)
+        if context.task == "survival":
+            faster *= SURVIVAL_RATE
         by_epochs = math.ceil(options.epochs * pool.bag_count / options.bags_per_step)
-        self.steps = longer * max(options.min_steps, by_epochs)
+        self.steps = max(options.min_steps, by_epochs)
         self._learning_rate = faster * options.learning_rate
         self._prepare_noise(noise)
 
@@ -178,5 +173,6 @@ class SampledTrainer:
         if drawn_log_shares is None:  # Cox's likelihood leaves the level free
             network.centre -= outputs.mean()
         else:  # without the noise every bag's deviation is lower, which shifts all logits
-            network.centre += _shift_to_labels(outputs, self._targets[torch.cat(steps)])
+            labels = self._targets[torch.cat(steps)]
+            network.centre += outputs.new_tensor(best_shift(outputs.cpu().numpy(), labels.cpu().numpy()))
             network.centre -= drawn_log_shares - drawn_log_shares.mean()

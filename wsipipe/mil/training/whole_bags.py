@@ -58,7 +58,7 @@ class WholeBagTrainer:
         rows, size = None, self.store.sizes[bag]
         if 0 < self.options.sampled_tiles < size:
             rows = torch.randperm(size, generator=generator)[: self.options.sampled_tiles].sort().values
-        patches = self.network.inputs(self.network.reducer(self.store.read(bag, rows)))
+        patches = self.network.reducer(self.store.read(bag, rows))
         return BagTensors(patches, patches.new_zeros(len(patches)))
 
     def autocast(self, batch: Batch) -> torch.autocast:

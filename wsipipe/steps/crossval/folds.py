@@ -1,7 +1,7 @@
 """Trains a study's folds, keeping each as it finishes."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -85,17 +85,13 @@ class Training:
         def outputs(bags: Sequence[int]) -> np.ndarray:
             return np.array([predict(network, self._store.read(bag)) for bag in bags]).reshape(-1, network.outputs)
 
-        calibration = None
-        if cohort.target.classes:
-            training = self._hp.training
-            has_learnt_shares = isinstance(training, WholeBagOptions) and not training.balance_classes
-            calibration = fit_calibration(
-                outputs(fold.val), cohort, fold, outputs(fold.train) if has_learnt_shares else None
-            )
+        training = self._hp.training
+        has_learnt_shares = isinstance(training, WholeBagOptions) and not training.balance_classes
+        calibration, held_out = self._evaluate(fold, outputs, has_learnt_shares=has_learnt_shares)
         result = FoldResult(
             key=self._study.key,
             calibration=calibration,
-            held_out=self._held_out(fold, outputs(fold.test), calibration),
+            held_out=held_out,
             history=history,
             linear=None if self._hp.model == "linear" else self._linear_baseline(fold),
             detectors=network.detectors.count if network.detectors else 0,
@@ -106,19 +102,21 @@ class Training:
         """What `--model linear` gives on this fold."""
         cohort, fold = self._study.cohort, without_validation(fold, self._study.cohort)
         fitted = fit_linear(self._store.means(fold.train), self._targets[fold.train], cohort.target.task)
-        calibration = None
-        if cohort.target.classes:
-            logits = fitted.outputs(self._store.means(fold.val)) if fold.val else np.empty((0, len(fitted.bias)))
-            calibration = fit_calibration(logits, cohort, fold)
-        return self._held_out(fold, fitted.outputs(self._store.means(fold.test)), calibration)
+        return self._evaluate(fold, lambda bags: fitted.outputs(self._store.means(bags)), has_learnt_shares=False)[1]
 
-    def _held_out(self, fold: Fold, outputs: np.ndarray, calibration: Calibration | None) -> HeldOut:
-        names = [self._study.cohort.bags[bag].name for bag in fold.test]
-        if calibration is None:
-            return HeldOut(names, outputs.tolist(), (), fold.repeat, fold.fold)
-        return HeldOut(
-            names, probabilities(outputs, calibration).tolist(), calibration.class_shares, fold.repeat, fold.fold
+    def _evaluate(
+        self, fold: Fold, outputs: Callable[[Sequence[int]], np.ndarray], *, has_learnt_shares: bool
+    ) -> tuple[Calibration | None, HeldOut]:
+        """Calibrate a model that gives `outputs` for bags, and score the fold's test bags."""
+        cohort, tested = self._study.cohort, outputs(fold.test)
+        names = [cohort.bags[bag].name for bag in fold.test]
+        if not cohort.target.classes:
+            return None, HeldOut(names, tested.tolist(), (), fold.repeat, fold.fold)
+        calibration = fit_calibration(
+            outputs(fold.val), cohort, fold, outputs(fold.train) if has_learnt_shares else None
         )
+        scores = probabilities(tested, calibration).tolist()
+        return calibration, HeldOut(names, scores, calibration.class_shares, fold.repeat, fold.fold)
 
     def mean_features(self) -> np.ndarray:
         """[bags, width]"""

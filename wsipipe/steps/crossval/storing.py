@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from wsipipe.errors import WsipipeError
-from wsipipe.mil.config import from_blended, is_blended
+from wsipipe.mil.config import from_blended, is_blended, resolve
 from wsipipe.recipes import differences
 from wsipipe.results import Cohort
 from wsipipe.settings import TrainSettings
@@ -44,7 +44,13 @@ def _in_todays_terms(old: TrainingRecipe, new: TrainingRecipe) -> TrainingRecipe
         return old
     if stored["recipe"] == "paper":
         return replace(old, hyperparameters=from_blended(stored).flat())
-    return replace(old, hyperparameters=new.hyperparameters | {"model": stored["model"], "recipe": stored["recipe"]})
+    defaults = resolve(stored["model"]).flat()
+    # Only a value that the user has set anew can be compared, since the others have changed with the recipe.
+    comparable = {
+        key: value if value == defaults.get(key, value) else stored.get(key)
+        for key, value in new.hyperparameters.items()
+    }
+    return replace(old, hyperparameters=comparable)
 
 
 def require_replaceable(folder: Path, old: ModelCard | None, study: Study, settings: TrainSettings) -> None:
