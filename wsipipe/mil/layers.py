@@ -16,7 +16,7 @@ def blocks(features: Tensor) -> tuple[Tensor, ...]:
 
 def mean_patch(features: Tensor) -> Tensor:
     """The float32 mean [D] of stored features [N, D]."""
-    return torch.stack([block.float().sum(0) for block in blocks(features)]).sum(0) / len(features)
+    return torch.stack([block.sum(0, dtype=torch.float32) for block in blocks(features)]).sum(0) / len(features)
 
 
 def project(features: Tensor, mean: Tensor, axes: Tensor) -> Tensor:
