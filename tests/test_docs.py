@@ -15,7 +15,7 @@ from tests.conftest import lesion_of
 from tests.made_slides import section, write_slide
 from tests.outputs import arrays
 from wsipipe.cli.main import main
-from wsipipe.encoders import backbone
+from wsipipe.encoders import loading
 from wsipipe.encoders.catalog import encoder_recipe
 from wsipipe.settings import Config
 
@@ -43,8 +43,8 @@ def call(*arguments):
 @pytest.fixture
 def readers_folder(study, encoder, monkeypatch):
     """The files that the manual speaks of, and no workspace."""
-    tiny = backbone.load_backbone(encoder_recipe(encoder["encoder"]), encoder["weights"])
-    for module in ("wsipipe.encoders.backbone", "wsipipe.api.encoder"):
+    tiny = loading.load_backbone(encoder_recipe(encoder["encoder"]), encoder["weights"])
+    for module in ("wsipipe.encoders.loading", "wsipipe.api.encoder"):
         monkeypatch.setattr(f"{module}.load_backbone", lambda *_: tiny)
     monkeypatch.setattr("waitress.server.BaseWSGIServer.run", lambda _: None)
     Path("wsipipe.toml").write_text("[train]\nfolds = 2\n[view]\nport = 0\n[heatmap]\npicture_px = 400")

@@ -29,6 +29,7 @@ _NAMES_BY_MODULE = {
     "commands.tile": ["tile"],
     "commands.train": ["train"],
     "commands.view": ["view"],
+    "encoders.custom": ["CustomEncoder"],
     "errors": ["SlideError", "UsageError", "WsipipeError"],
     "results": ["Maps", "Score"],
     "slides.slide": ["Slide", "open_slide"],
@@ -59,6 +60,7 @@ if TYPE_CHECKING:
     from wsipipe.commands.tile import tile as tile
     from wsipipe.commands.train import train as train
     from wsipipe.commands.view import view as view
+    from wsipipe.encoders.custom import CustomEncoder as CustomEncoder
     from wsipipe.errors import SlideError as SlideError
     from wsipipe.errors import UsageError as UsageError
     from wsipipe.errors import WsipipeError as WsipipeError

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 Colour = tuple[float, float, float]
 Precision = Literal["auto", "float32", "int8"]
@@ -31,6 +32,7 @@ class TilingRecipe(msgspec.Struct, frozen=True):
     drop_blurred: bool
     # Raised when every slide must be tiled again. That gives the grids, and all made from them, new folders.
     version: int = 1
+    max_patches: int | UnsetType = UNSET
 
     @property
     def side_um(self) -> float:
@@ -41,17 +43,19 @@ class TilingRecipe(msgspec.Struct, frozen=True):
     def name(self) -> str:
         """Its folder under tiles/."""
         overlap = f"-overlap{self.overlap_px}" if self.overlap_px else ""
-        return _folder_name(f"{self.size_px}px-{self.mpp:g}mpp{overlap}", self)
+        limit = f"-max{self.max_patches}" if self.max_patches else ""
+        return _folder_name(f"{self.size_px}px-{self.mpp:g}mpp{overlap}{limit}", self)
 
 
 class EncoderRecipe(msgspec.Struct, frozen=True):
-    """How to build, feed and pool a backbone. None means: as timm's configuration for it says."""
+    """How to build, feed and pool a backbone. None means: as the model's own configuration says."""
 
     name: str
     timm_name: str
     timm_arguments: dict[str, Any] = {}
     hub_repo: str | None = None
-    weights_layout: Literal["timm", "transformers"] = "timm"
+    # The first three are timm's networks, with weights under timm's, transformers' or CONCH's names.
+    weights_layout: Literal["timm", "transformers", "conch", "transformers_model", "module"] = "timm"
     mean: Colour | None = None
     std: Colour | None = None
     input_px: int | None = 224
@@ -59,6 +63,8 @@ class EncoderRecipe(msgspec.Struct, frozen=True):
     resize_px: int | None = None
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     pooling: Literal["model", "spatial_mean", "class", "class_and_mean"] = "class"
+    # What a user's own module makes of fixed patches. Unset fields are not stored, and so change no folder's name.
+    probe: tuple[float, ...] | UnsetType = UNSET
 
 
 class FeatureRecipe(msgspec.Struct, frozen=True, tag="extracted"):

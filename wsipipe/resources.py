@@ -31,8 +31,8 @@ def cpu_allowance() -> int:
     for quota_us, period_us in (*_cgroup_values("cpu.max"), *_cgroup_values("cpu.cfs_quota_us", "cpu.cfs_period_us")):
         if quota_us.isdigit():
             limits.append(math.ceil(int(quota_us) / int(period_us)))
-    if (slurm := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdigit():
-        limits.append(int(slurm))
+    if slurm := _slurm_number("CPUS_PER_TASK"):
+        limits.append(slurm)
     return max(1, min(limits))
 
 
@@ -40,7 +40,23 @@ def memory_allowance_bytes() -> int:
     """Physical memory, or the container's or job's limit where that is lower."""
     limits = (*_cgroup_values("memory.max"), *_cgroup_values("memory.limit_in_bytes"))
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([physical, *(int(limit) for (limit,) in limits if limit.isdigit())])
+    return min([physical, *(int(limit) for (limit,) in limits if limit.isdigit()), *_slurm_memory_bytes()])
+
+
+def _slurm_number(*names: str) -> int:
+    """The first that is set. Sizes are in MiB, and 0 is no limit."""
+    values = (os.environ.get(f"SLURM_{name}", "") for name in names)
+    return next((int(value) for value in values if value.isdecimal()), 0)
+
+
+def _slurm_memory_bytes() -> list[int]:
+    """A cluster without control groups states the limit only here, and kills a job that passes it."""
+    limits_mib = (
+        _slurm_number("MEM_PER_NODE"),
+        _slurm_number("MEM_PER_CPU") * (_slurm_number("CPUS_PER_TASK", "CPUS_ON_NODE") or 1),
+        _slurm_number("MEM_PER_GPU") * (_slurm_number("GPUS_ON_NODE") or 1),
+    )
+    return [limit * 2**20 for limit in limits_mib if limit]
 
 
 def run_ahead(items: Iterable[T], depth: int) -> Iterator[T]:

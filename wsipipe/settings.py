@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NewType, TypeVar, dataclass_transform, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NewType, Protocol, TypeVar, dataclass_transform, get_args
 
 import msgspec
 from msgspec import Meta
@@ -27,6 +27,16 @@ if TYPE_CHECKING:
 else:
     PathLike = NewType("PathLike", str)  # paths are turned into text before they are checked
 
+
+class HasModule(Protocol):
+    """A CustomEncoder. Naming its class would import torch."""
+
+    @property
+    def module(self) -> Any:
+        """The network."""
+
+
+EncoderModule = Callable[..., Any] | HasModule
 # Builds a user's own `nn.Module` from the number of features of a patch and the number of outputs
 AggregatorClass = Callable[[int, int], Any]
 ModelKind = Literal["abmil", "mhim", "transmil", "dsmil", "clam", "mean", "max", "linear"]
@@ -55,7 +65,7 @@ Shard = Annotated[str | None, _help("Process only share I of N, counting from 0.
 SlideMpp = Annotated[Mpp | None, _help("Microns per pixel of slides that state none.")]
 MppSheet = Annotated[PathLike | None, _help("Sheet of slide_id and mpp that overrides the slides' own values.", "FILE")]
 Roi = Annotated[PathLike | None, _help("Folder of regions to keep or exclude, named after their slides.", "DIR")]
-Weights = Annotated[PathLike | None, _help("The encoder's weights, instead of downloading them.", "FILE")]
+Weights = Annotated[PathLike | None, _help("The encoder's weights or checkpoint, instead of downloading them.", "FILE")]
 MovedSlides = Annotated[PathLike | None, _help("Where the slides are now, if they have moved.", "DIR")]
 ModelName = Annotated[PathLike | None, _help("A model's name or folder.  [default: the only model]", "NAME")]
 
@@ -96,7 +106,9 @@ class TileSettings(TilingOptions):
 class EncodingOptions(Settings):
     """What `extract` and `run` share."""
 
-    encoder: Annotated[str, _help("A name from `wsipipe encoders`, or any timm name.", "NAME")] = "resnet50"
+    encoder: Annotated[str, _help("A name from `wsipipe encoders`, a timm name, or hf:OWNER/NAME.", "NAME")] = (
+        "resnet50"
+    )
     weights: Weights = None
     precision: Annotated[Precision, _help("auto is half precision where that matches float32.")] = "auto"
     icc: Annotated[bool, _help("Apply embedded colour profiles.")] = False
@@ -223,7 +235,9 @@ class DemoSettings(Settings):
     """The options of `demo`."""
 
     folder: Annotated[PathLike, _help("Where to draw the synthetic slides.", "DIR")] = "wsipipe-demo"
-    encoder: Annotated[str, _help("A name from `wsipipe encoders`, or any timm name.", "NAME")] = "resnet50"
+    encoder: Annotated[str, _help("A name from `wsipipe encoders`, a timm name, or hf:OWNER/NAME.", "NAME")] = (
+        "resnet50"
+    )
     weights: Weights = None
     gpu: Gpu = False
 

@@ -18,7 +18,8 @@ FUNCTIONS = {"import": "import_features", "encoders": "list_encoders"}
 @pytest.mark.parametrize("name", main.commands)
 def test_a_function_has_a_keyword_for_each_flag_of_its_command(name):
     parameters = inspect.signature(getattr(wsipipe, FUNCTIONS.get(name, name))).parameters
-    assert parameters.keys() - {"aggregator"} == {option.name for option in main.commands[name].params} - {"verbose"}
+    only_python = {"aggregator", "encoder"} if name in ("predict", "heatmap") else {"aggregator"}
+    assert parameters.keys() - only_python == {option.name for option in main.commands[name].params} - {"verbose"}
     assert all(one.annotation is not one.empty and one.kind != one.VAR_KEYWORD for one in parameters.values())
 
 

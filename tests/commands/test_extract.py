@@ -19,7 +19,7 @@ from tests.outputs import arrays, cosines
 from tests.shared_data import DATA, needs_shared
 from tests.usual_pipeline import Patches, usual_features
 from wsipipe import WsipipeError
-from wsipipe.encoders import backbone
+from wsipipe.encoders import loading
 
 
 def lowest_cosine_to_the_usual_pipeline(path, stored, model, **preprocessing):
@@ -63,7 +63,7 @@ def test_resnet50_matches_the_usual_pipeline_on_real_slides(here):
 
 def test_a_rerun_loads_no_model_and_a_changed_slide_is_encoded_again(study, encoder, monkeypatch):
     with monkeypatch.context() as patched:
-        patched.delattr(backbone, "load_backbone")
+        patched.delattr(loading, "load_backbone")
         assert len(wsipipe.extract(**encoder).reused) == 12
     before = arrays(study.features / "s00.h5")["coords"]
     write_slide(study.slides / "s00.svs", section(900, 900))
@@ -108,11 +108,11 @@ def test_features_that_overflow_are_not_stored(here, encoder):
 
 
 def test_an_encoder_gets_its_own_grid_unless_the_user_chose_one(here, monkeypatch):
-    tiny = backbone.load_backbone(
+    tiny = loading.load_backbone(
         wsipipe.encoders.catalog.encoder_recipe("test_vit"),
         random_weights(here / "w.safetensors", name="test_vit")["weights"],
     )
-    monkeypatch.setattr(backbone, "load_backbone", lambda *_: tiny)
+    monkeypatch.setattr(loading, "load_backbone", lambda *_: tiny)
     write_slide(here / "a.svs", section())
     for options, side in (({}, 224), ({"size": 256}, 256)):
         shutil.rmtree("wsipipe-out", ignore_errors=True)

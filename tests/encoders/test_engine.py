@@ -1,5 +1,7 @@
 """The tuned execution. Each test that takes `device` also runs on a GPU, where there is one."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -10,9 +12,10 @@ from tests.made_slides import textured
 from tests.outputs import cosines
 from wsipipe import UsageError, WsipipeError
 from wsipipe.encoders import tuning
-from wsipipe.encoders.backbone import Backbone, Preprocess, load_backbone
+from wsipipe.encoders.backbone import Backbone, Preprocess
 from wsipipe.encoders.catalog import encoder_recipe
 from wsipipe.encoders.engine import Engine
+from wsipipe.encoders.loading import load_backbone
 from wsipipe.encoders.pipeline import Pipeline
 
 PATCHES = np.stack([textured(256, 256, seed, (120 + 9 * seed, 90 + 5 * seed, 170)) for seed in range(11)])
@@ -40,16 +43,21 @@ def plain_features(backbone, patches):
     return backbone.network(backbone.preprocess(torch.from_numpy(patches))).numpy()
 
 
+def tune(engine, patches, compile_model=False):
+    engine.tune([patches], engine.backbone.plain_features(patches[:2]), 0, compile_model)
+
+
 def run(engines, pieces, threads=2, compile_model=None):
     return list(Pipeline(engines, threads, 0, compile_model).encode(enumerate(pieces)))
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_vit", "test_convnext"])
 def test_tuned_features_match_plain_float32(tmp_path, name, device, caplog):
+    caplog.set_level("DEBUG", "wsipipe")
     backbone = tiny(tmp_path, name)
     ((_, features),) = run([engine := Engine(backbone, device, "auto", 4)], [PATCHES])
     assert cosines(features, plain_features(backbone, PATCHES)).min() > 0.998
-    assert "untuned" not in engine.setting
+    assert engine.setting == str(tuning.candidate_settings(backbone.network, device, "auto")[0])
     assert "cannot run" not in caplog.text
 
 
@@ -83,7 +91,7 @@ def test_running_out_of_memory_halves_the_batch(device):
         return images.mean((2, 3))
 
     engine = Engine(backbone := stub(forward), device, "float32", 64)
-    engine.tune([PATCHES], 0, False)
+    tune(engine, PATCHES)
     assert engine.batch_size == 8
     room["patches"] = 3  # another job takes memory during the run
     features = engine.encode([PATCHES])
@@ -101,13 +109,13 @@ def in_half_precision(images):
 
 @pytest.fixture
 def any_cpu_has_bfloat16(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(tuning, "has_bfloat16", lambda _: True)
 
 
 @pytest.mark.usefixtures("any_cpu_has_bfloat16")
 def test_a_setting_that_changes_the_features_is_not_used(device, caplog):
     engine = Engine(stub(lambda x: x.mean((2, 3)) + 5 * in_half_precision(x)), device, "auto", 4)
-    engine.tune([PATCHES], 0, False)
+    tune(engine, PATCHES)
     assert engine.setting == "float32"
     assert "stepping down" in caplog.text
 
@@ -119,14 +127,9 @@ def test_a_patch_that_overflows_in_half_precision_is_computed_again(device):
         return means.masked_fill((means[:, :1] > 1) & in_half_precision(images), torch.inf)
 
     engine = Engine(backbone := stub(forward), device, "auto", 2)
-    engine.tune([PATCHES[:2]], 0, False)
+    tune(engine, PATCHES[:2])
     assert engine.setting != "float32"
     np.testing.assert_allclose(engine.encode([PATCHES]), plain_features(backbone, PATCHES), atol=0.01)
-
-
-def test_a_gpu_tries_compiled_half_precision_first_and_float32_last():
-    settings = map(str, tuning.candidate_settings(torch.device("cuda"), "auto", compiled=True))
-    assert list(settings) == ["float16, compiled", "float16", "bfloat16", "float32"]
 
 
 def test_int8_is_close_to_float32_and_only_for_convolutions(tmp_path):
@@ -135,3 +138,41 @@ def test_int8_is_close_to_float32_and_only_for_convolutions(tmp_path):
     assert cosines(features, plain_features(backbone, PATCHES)).min() > 0.99
     with pytest.raises(UsageError, match="convolutional"):
         Engine(tiny(tmp_path, "test_vit"), CPU, "int8", 4)
+
+
+def test_a_torch_without_the_fused_operators_runs_the_plain_network(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.ops, "mkldnn", None)
+    backbone = tiny(tmp_path, "test_resnet")
+    ((_, features),) = run([Engine(backbone, CPU, "auto", 4)], [PATCHES])
+    assert cosines(features, plain_features(backbone, PATCHES)).min() > 0.998
+
+
+def test_convolutions_never_run_in_tf32_and_the_callers_flags_come_back():
+    seen = set()
+    backbone = stub(lambda images: seen.add(torch.backends.cudnn.allow_tf32) or images.mean((2, 3)))
+    run([Engine(backbone, CPU, "float32", 4)], [PATCHES])
+    assert seen == {False} and torch.backends.cudnn.allow_tf32
+
+
+def test_one_block_is_compiled_for_each_engine_and_never_again_after_running_out_of_memory(tmp_path, monkeypatch):
+    graphs, is_full = [], False
+
+    def backend(graph, _):
+        def run_graph(*inputs):
+            if is_full:
+                raise torch.OutOfMemoryError
+            return graph(*inputs)
+
+        graphs.append(graph)
+        return run_graph
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    backbone = tiny(tmp_path, "test_vit")
+    # Each size needs a version of its own, as each GPU does, and torch would stop at 8.
+    engines = [Engine(backbone, CPU, "float32", size) for size in range(2, 12)]
+    for engine in engines:
+        tune(engine, PATCHES, compile_model=True)
+    assert len(graphs) == len(engines) and engines[-1].setting == "float32, compiled"
+    is_full = True
+    assert cosines(engines[-1].encode([PATCHES]), plain_features(backbone, PATCHES)).min() > 0.999
+    assert len(graphs) == len(engines) and engines[-1].setting == "float32"

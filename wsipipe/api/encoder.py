@@ -6,16 +6,18 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from wsipipe.encoders.backbone import Backbone, load_backbone
+from wsipipe.encoders.backbone import Backbone
 from wsipipe.encoders.catalog import encoder_recipe
 from wsipipe.encoders.engine import Engine
+from wsipipe.encoders.loading import load_backbone
 from wsipipe.encoders.pipeline import Pipeline
 from wsipipe.errors import UsageError, WsipipeError
 from wsipipe.recipes import Precision
 from wsipipe.resources import cpu_allowance
-from wsipipe.settings import Config, ExtractSettings, PathLike
+from wsipipe.settings import Config, EncoderModule, ExtractSettings, PathLike
 from wsipipe.steps.context import existing
 from wsipipe.steps.devices import find_devices
+from wsipipe.steps.features.own_backbone import load_own
 
 
 class Encoder:
@@ -33,9 +35,7 @@ class Encoder:
     @cached_property
     def width(self) -> int:
         """The number of features of a patch."""
-        blank = torch.zeros(1, 1, 1, 3, dtype=torch.uint8)
-        with torch.no_grad():
-            return self._backbone.network(self._backbone.preprocess(blank)).shape[1]
+        return self._backbone.plain_features([np.zeros((1, 1, 3), np.uint8)]).shape[1]
 
     def __call__(self, patches: ArrayLike) -> np.ndarray:
         """uint8 RGB patches [N, H, W, 3] to float16 features [N, width]."""
@@ -55,7 +55,7 @@ class Encoder:
 
 
 def load_encoder(
-    encoder: str | None = None,
+    encoder: str | EncoderModule | None = None,
     *,
     weights: PathLike | None = None,
     precision: Precision | None = None,
@@ -65,9 +65,12 @@ def load_encoder(
     config: PathLike | None = None,
 ) -> Encoder:
     """Load an encoder, downloading its weights if need be. The arguments and their defaults are those of `extract`."""
-    given = {"encoder": encoder, "weights": weights, "precision": precision}
+    is_named = isinstance(encoder, str | None)
+    given = {"encoder": encoder if is_named else None, "weights": weights, "precision": precision}
     machine = {"gpu": gpu, "batch_size": batch_size, "threads": threads}
     settings = Config(config).settings(ExtractSettings, given | machine)
     weights_file = existing(settings.weights, "weights") if settings.weights else None
     with torch.random.fork_rng([]):  # building the network would move the caller's random numbers
+        if not is_named:
+            return Encoder(load_own(encoder, weights_file).backbone, settings)
         return Encoder(load_backbone(encoder_recipe(settings.encoder), weights_file), settings)

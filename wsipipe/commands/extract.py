@@ -2,17 +2,20 @@
 
 import os
 import shlex
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from wsipipe.encoders.catalog import encoder_recipe
 from wsipipe.errors import WsipipeError
 from wsipipe.names import as_text, file_name
 from wsipipe.recipes import FeatureRecipe, TilingRecipe
 from wsipipe.resources import cpu_allowance
-from wsipipe.settings import ExtractSettings
+from wsipipe.settings import EncoderModule, ExtractSettings
 from wsipipe.steps.context import Context, Places, command, existing, require_gpu
 from wsipipe.steps.features.extractor import Extractor
+from wsipipe.steps.features.own_backbone import OwnBackbone, load_own
 from wsipipe.steps.intake import no_slide_there, relocate
 from wsipipe.steps.selection import choose_tiling, extract_flags, flags_that_choose, grid_for_encoder
 from wsipipe.workspace.batch import in_shard
@@ -31,6 +34,9 @@ from wsipipe.workspace.result_folder import grid_results
 class ExtractArguments(ExtractSettings, Places):
     """What `extract` takes."""
 
+    _: KW_ONLY
+    encoder: str | EncoderModule = ExtractSettings.encoder  # type: ignore[assignment]
+
 
 @command(ExtractArguments, ExtractSettings)
 def extract(settings: ExtractArguments, context: Context) -> Outcome:
@@ -39,7 +45,8 @@ def extract(settings: ExtractArguments, context: Context) -> Outcome:
     require_gpu(settings.gpu)
     tiling, threads = choose_tiling(space, settings.tiling, config), settings.threads or cpu_allowance()
     weights = existing(settings.weights, "--weights") if settings.weights else None
-    recipe = _feature_recipe(space, settings, tiling, weights)
+    own = None if isinstance(settings.encoder, str) else load_own(settings.encoder, weights)
+    recipe = _feature_recipe(space, settings, tiling, weights, own)
     if settings.slides and not relocate(space, settings.slides):
         raise no_slide_there(settings.slides)
 
@@ -47,7 +54,7 @@ def extract(settings: ExtractArguments, context: Context) -> Outcome:
     checked = check_slides(space, in_shard(cohort_records(space), settings.shard), outcome, threads)
     readable = [slide for slide in checked if slide.slide_id not in outcome.failed]
     slides, untiled = _split_by_patches(space, tiling.recipe, readable)
-    extractor = Extractor(space, recipe, weights, settings.gpu, threads, settings.batch_size, settings.compile)
+    extractor = Extractor(space, recipe, weights, settings.gpu, threads, settings.batch_size, settings.compile, own=own)
     # It is declared first, so that `status` can name a run that was stopped, and how to resume it.
     flags = extract_flags(recipe, as_text(settings.weights) if settings.weights else None)
     flags += flags_that_choose(space, tiling.recipe, config)
@@ -73,9 +80,16 @@ def extract(settings: ExtractArguments, context: Context) -> Outcome:
 
 
 def _feature_recipe(
-    space: Workspace, settings: ExtractSettings, tiling: RecipeFile[TilingRecipe], weights: Path | None
+    space: Workspace,
+    settings: ExtractArguments,
+    tiling: RecipeFile[TilingRecipe],
+    weights: Path | None,
+    own: OwnBackbone | None,
 ) -> FeatureRecipe:
-    encoder = encoder_recipe(settings.encoder)
+    if own:
+        recipe = FeatureRecipe(tiling.recipe, own.recipe, settings.precision, settings.icc, own.backbone.weights_digest)
+        return replace(recipe, encoder=own.as_known_to(space))
+    encoder = encoder_recipe(str(settings.encoder))
     grid = grid_for_encoder(tiling, encoder.name)
     if weights is None:
         return FeatureRecipe(grid, encoder, settings.precision, settings.icc, None)

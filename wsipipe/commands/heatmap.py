@@ -11,7 +11,7 @@ from wsipipe.recipes import ImportedRecipe
 from wsipipe.resources import cpu_allowance
 from wsipipe.settings import Config, HeatmapSettings, overlap_px
 from wsipipe.steps.annotation_files import AnnotationFolder
-from wsipipe.steps.context import Context, OwnAggregator, Places, SlidePaths, as_paths, command, require_gpu
+from wsipipe.steps.context import Context, OwnAggregator, OwnEncoder, Places, SlidePaths, as_paths, command, require_gpu
 from wsipipe.steps.inference.drawing import Drawing
 from wsipipe.steps.inference.localisation import describe_localisation, write_localisation
 from wsipipe.steps.inference.model import find_model
@@ -26,7 +26,7 @@ from wsipipe.workspace.result_folder import rebuild
 
 
 @dataclass
-class HeatmapArguments(HeatmapSettings, OwnAggregator, Places):
+class HeatmapArguments(HeatmapSettings, OwnAggregator, OwnEncoder, Places):
     """What `heatmap` takes."""
 
     slides: SlidePaths
@@ -41,7 +41,7 @@ def heatmap(settings: HeatmapArguments, context: Context) -> Outcome:
         space, config, settings.model, gpu=settings.gpu, threads=settings.threads, aggregator=settings.aggregator
     )
     model.require_aggregator()
-    scoring, paths = Scoring(space, model, settings.features), as_paths(settings.slides)
+    scoring, paths = Scoring(space, model, settings.features, settings.encoder), as_paths(settings.slides)
     scoring.refuse_unusable(settings, ["weights", "roi", "overlap"])
     annotations = AnnotationFolder(settings.annotations, "--annotations") if settings.annotations else None
     _refuse_bags_without_coordinates(scoring, paths)

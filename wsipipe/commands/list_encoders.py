@@ -15,10 +15,9 @@ def list_encoders(
     """Describe the named encoders or, given names in `fetch`, download their weights to the Hugging Face cache."""
     outcome = Outcome(open_workspace(workspace, config)[0].root, next_command="wsipipe extract --encoder NAME")
     for name in [fetch] if isinstance(fetch, str) else fetch:
-        from wsipipe.encoders.backbone import require_known
-        from wsipipe.encoders.weights import fetch_weights
+        from wsipipe.encoders.loading import fetch_weights
 
-        require_known(recipe := encoder_recipe(name))
+        recipe = encoder_recipe(name)
         outcome.lines.append(f"The weights of {recipe.name} are in {fetch_weights(recipe)}")
     if not outcome.lines:
         rows = [
@@ -37,6 +36,6 @@ def list_encoders(
             ("Name", "Size", "Features", "Patch px", "Licence", "Gated", "When to choose it"), rows
         )
         outcome.lines.append(
-            "Any timm model name works too. A gated encoder needs access on Hugging Face, and HF_TOKEN."
+            "Any timm name works too, and hf:OWNER/NAME for a transformers model. A gated encoder needs HF_TOKEN."
         )
     return outcome

@@ -9,7 +9,17 @@ from msgspec.structs import replace
 from wsipipe.cohort.labels import read_label_sheet
 from wsipipe.errors import UsageError
 from wsipipe.settings import PredictSettings
-from wsipipe.steps.context import Context, OwnAggregator, Places, SlidePaths, as_paths, command, existing, require_gpu
+from wsipipe.steps.context import (
+    Context,
+    OwnAggregator,
+    OwnEncoder,
+    Places,
+    SlidePaths,
+    as_paths,
+    command,
+    existing,
+    require_gpu,
+)
 from wsipipe.steps.inference.external import evaluate_predictions, read_labels
 from wsipipe.steps.inference.model import find_model
 from wsipipe.steps.inference.prediction_table import all_current, prediction_rows
@@ -29,7 +39,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class PredictArguments(PredictSettings, OwnAggregator, Places):
+class PredictArguments(PredictSettings, OwnAggregator, OwnEncoder, Places):
     """What `predict` takes."""
 
     slides: SlidePaths = ()
@@ -57,7 +67,7 @@ def predict(settings: PredictArguments, context: Context) -> PredictOutcome:
         space, config, settings.model, gpu=settings.gpu, threads=settings.threads, aggregator=settings.aggregator
     )
     model.require_aggregator()
-    scoring, folder = Scoring(space, model, settings.features), space.predictions_folder(model.name)
+    scoring, folder = Scoring(space, model, settings.features, settings.encoder), space.predictions_folder(model.name)
     scoring.refuse_unusable(settings, ["weights", "roi", "slide_mpp", "mpp_sheet"])
     outcome = PredictOutcome(space.predictions_table(model.name), next_command="wsipipe view")
 

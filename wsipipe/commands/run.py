@@ -1,6 +1,6 @@
 """`wsipipe run`: tile, extract, train and draw heatmaps in one go."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from wsipipe.commands.extract import extract
@@ -9,6 +9,7 @@ from wsipipe.commands.tile import tile
 from wsipipe.commands.train import train
 from wsipipe.errors import WsipipeError
 from wsipipe.settings import (
+    EncoderModule,
     ExtractSettings,
     RunSettings,
     TileSettings,
@@ -36,6 +37,8 @@ class RunArguments(RunSettings, Places):
     """What `run` takes."""
 
     slides: SlidePaths
+    _: KW_ONLY
+    encoder: str | EncoderModule = RunSettings.encoder  # type: ignore[assignment]
 
 
 @command(RunArguments, RunSettings)
@@ -53,18 +56,20 @@ def run(arguments: RunArguments, context: Context) -> Outcome:
     paths, name = as_paths(arguments.slides), model_name(training)
     place: dict[str, Any] = {"workspace": space, "config": arguments.config}
 
+    own: dict[str, Any] = {} if isinstance(arguments.encoder, str) else {"encoder": arguments.encoder}
+
     tiled = tile(paths, **place, **for_tile)
     if not (tiled.done or tiled.reused):
         return tiled
     _check_sheet(space, training, for_train, tiled.failed)
-    extracted = extract(**place, **for_extract, tiling=tiled.path.name)
+    extracted = extract(**place, **for_extract, **own, tiling=tiled.path.name)
     if not (extracted.done or extracted.reused):
         raise WsipipeError(f"No slide could be extracted. {next(iter(extracted.failed.values()), '')}")
     if tiled.failed or extracted.failed:  # they are named at the end, and do not stop the run
         for_train["skip_missing"] = True
     trained = train(**place, **for_train, features=extracted.path.name)
     drawn = heatmap(
-        paths, **place, model=name, gpu=extraction.gpu, threads=training.threads, weights=extraction.weights
+        paths, **place, **own, model=name, gpu=extraction.gpu, threads=training.threads, weights=extraction.weights
     )
 
     lines = [*tiled.lines, *extracted.lines, *trained.lines, *drawn.lines]

@@ -1,14 +1,12 @@
-"""Eight-bit quantisation of a convolutional encoder, with PyTorch's own kernels."""
-
-import copy
-import warnings
-from collections.abc import Iterator
+"""Eight-bit quantisation of a convolutional encoder."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from wsipipe.encoders.backbone import Preprocess
+from wsipipe.encoders.fusion import Chain, chains, fold_batch_norm, replace_chains, values_of
+from wsipipe.encoders.onednn import FusedConvolution, Int8Convolution, Steps, batch_shapes
 
 _CALIBRATION_PATCHES = 16
 _GLASS = ((1, 243), (0.7, 255), (0.5, 235), (0.85, 243), (1, 255), (0.7, 235))  # share of a patch, and its grey
@@ -36,33 +34,25 @@ def _calibration_patches(side_px: int) -> Tensor:
     return patches
 
 
-def _stem(network: nn.Module) -> Iterator[str]:
-    """The names of the layers before the second convolution."""
-    convolutions = 0
-    for name, module in network.named_modules():
-        if (convolutions := convolutions + isinstance(module, nn.Conv2d)) > 1:
-            return
-        if not any(module.children()):
-            yield name
+def quantise(network: nn.Module, preprocess: Preprocess, example: Tensor) -> nn.Module:
+    """An int8 copy of the network for the CPU, for batches like `example`."""
+    graph = fold_batch_norm(network)
+    shapes, calibration = batch_shapes(graph, example), preprocess(_calibration_patches(preprocess.input_px))
+    ranges = [values_of(graph, batch, torch.aminmax) for batch in calibration.split(4)]
 
+    def steps(node: fx.Node) -> Steps:
+        lows, highs = zip(*(found[node] for found in ranges), strict=True)
+        return Steps.spanning(float(min(lows)), float(max(highs)))
 
-def quantise(network: nn.Module, preprocess: Preprocess) -> nn.Module:
-    """An int8 copy of the network for the CPU. Its first convolution stays in float32."""
-    from torch.ao import quantization
-    from torch.ao.quantization import quantize_fx
-
-    images = preprocess(_calibration_patches(preprocess.input_px))
-    has_vnni = torch.cpu._is_vnni_supported()  # without it, full-range products overflow
-    config = quantization.QConfig(
-        activation=quantization.MinMaxObserver.with_args(reduce_range=not has_vnni),
-        weight=quantization.default_per_channel_weight_observer,
-    )
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")  # notices about the interface's future
-        mapping = quantization.QConfigMapping().set_global(config).set_object_type("mean", None)
-        for name in _stem(network):  # rounding the pixels themselves would turn faint texture on glass into steps
-            mapping.set_module_name(name, None)
-        observed = quantize_fx.prepare_fx(copy.deepcopy(network), mapping, (images,))
-        for batch in images.split(4):
-            observed(batch)
-        return quantize_fx.convert_fx(observed)
+    # Rounding the pixels themselves would turn faint texture on glass into steps.
+    stem, *others = chains(graph, shapes)
+    replacements: list[tuple[Chain, nn.Module]] = [
+        (stem, FusedConvolution(stem, shapes[stem.inputs[0]], torch.float32))
+    ]
+    take_bytes = {node for chain in others for node in chain.nodes}
+    for chain in others:
+        last = chain.nodes[-1]
+        output = steps(last) if take_bytes.issuperset(last.users) else None
+        layer = Int8Convolution(chain, shapes[chain.inputs[0]], list(map(steps, chain.inputs)), output)
+        replacements.append((chain, layer))
+    return replace_chains(graph, replacements)

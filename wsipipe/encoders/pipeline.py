@@ -1,13 +1,12 @@
 """Feeds a stream of patches, from any number of slides, to every engine in full batches."""
 
 import itertools
-import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -17,23 +16,23 @@ from wsipipe.resources import run_ahead
 
 Tag = TypeVar("Tag")
 
-_LANES_PER_GPU = 2
+_CHECKED_PATCHES = 8  # on the host, where a large encoder takes a second for each
 
 
 class Pipeline(Generic[Tag]):
     """A lane is a thread that encodes one batch at a time.
 
     A CPU has a single-threaded lane for each core, which needs no barriers and shares cores with the reader.
-    A GPU has two, so that one copies while the other computes.
+    A GPU has one for each of its streams. A lane keeps its device and its stream.
     """
 
     def __init__(self, engines: list[Engine], threads: int, patch_count: int, compile_model: bool | None) -> None:
         self.engines, self._patch_count, self._compile_model = engines, patch_count, compile_model
-        self._lanes = engines * (threads if engines[0].device.type == "cpu" else _LANES_PER_GPU)
-        self._idle: queue.SimpleQueue[Engine] = queue.SimpleQueue()
-        for engine in self._lanes:
-            self._idle.put(engine)
-        self._lock = threading.Lock()
+        # Every GPU comes once before any comes twice, since threads are started only as they are needed.
+        on_cpu: list[Any] = [None] * threads
+        turns = zip(*(engine.streams or on_cpu for engine in engines), strict=True)
+        self._lanes = [lane for streams in turns for lane in zip(engines, streams, strict=True)]
+        self._lane, self._lock = threading.local(), threading.Lock()
         self._busy_s = 0.0
         self.started_s = time.perf_counter()
 
@@ -77,29 +76,40 @@ class Pipeline(Generic[Tag]):
     def _encoded(self, batches: Iterator[list[np.ndarray]]) -> Iterator[np.ndarray]:
         if (first := next(batches, None)) is None:
             return
-        callers_threads, callers_choice = torch.get_num_threads(), torch.backends.cudnn.benchmark
-        torch.backends.cudnn.benchmark = True  # with one batch shape, timing the kernels once repays itself
-        pool = ThreadPoolExecutor(len(self._lanes), initializer=torch.set_num_threads, initargs=(1,))
-        try:
-            for engine in self.engines:  # in a lane, or a compiled model would be compiled again there
-                if not engine.is_tuned:
-                    pool.submit(
-                        engine.tune, first, self._patch_count // len(self.engines), self._compile_model
-                    ).result()
-            self.started_s = time.perf_counter()
-            futures = (pool.submit(self._encode, batch) for batch in itertools.chain([first], batches))
-            for future in run_ahead(futures, 3 * len(self._lanes)):
-                yield future.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
-            torch.set_num_threads(callers_threads)
-            torch.backends.cudnn.benchmark = callers_choice
+        callers_threads, unclaimed = torch.get_num_threads(), list(self._lanes)
+        pool = ThreadPoolExecutor(len(self._lanes), initializer=lambda: self._claim(*unclaimed.pop(0)))
+        # With one batch shape, timing the kernels once repays itself. TF32 would keep only 10 bits of float32.
+        with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
+            try:
+                self._tune(first)
+                self.started_s = time.perf_counter()
+                futures = (pool.submit(self._encode, batch) for batch in itertools.chain([first], batches))
+                for future in run_ahead(futures, 3 * len(self._lanes)):
+                    yield future.result()
+            finally:
+                pool.shutdown(cancel_futures=True)
+                torch.set_num_threads(callers_threads)
+
+    def _tune(self, sample: list[np.ndarray]) -> None:
+        if not (untuned := [engine for engine in self.engines if not engine.is_tuned]):
+            return
+        checked = itertools.islice(itertools.chain(*sample), min(_CHECKED_PATCHES, untuned[0].batch_size))
+        expected = untuned[0].backbone.plain_features(checked)
+        # In turn, since torch traces and compiles for the whole process at once
+        for engine in untuned:
+            # In a thread like a lane's, or a compiled model would be compiled again there
+            with ThreadPoolExecutor(1, initializer=engine.bind_thread) as thread:
+                share = self._patch_count // len(self.engines)
+                thread.submit(engine.tune, sample, expected, share, self._compile_model).result()
+
+    def _claim(self, engine: Engine, stream: "torch.cuda.Stream | None") -> None:
+        engine.bind_thread(stream)
+        self._lane.engine = engine
 
     def _encode(self, batch: list[np.ndarray]) -> np.ndarray:
-        engine, started_s = self._idle.get(), time.perf_counter()
+        started_s = time.perf_counter()
         try:
-            return engine.encode(batch)
+            return self._lane.engine.encode(batch)
         finally:
-            self._idle.put(engine)
             with self._lock:
                 self._busy_s += time.perf_counter() - started_s

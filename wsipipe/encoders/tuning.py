@@ -1,88 +1,105 @@
-"""The ways to run a backbone, fastest first, and the check that picks the first one that is right."""
+"""The ways to run a backbone, fastest first, and how each is built."""
 
 import copy
-import logging
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from wsipipe.encoders.fusion import fold_batch_norm, fuse_for_cpu, is_convolutional
+from wsipipe.encoders.fusion import fold_batch_norm, is_convolutional
+from wsipipe.encoders.onednn import fuse_for_cpu
+from wsipipe.hardware import has_bfloat16
 from wsipipe.recipes import Precision
 
-log = logging.getLogger(__name__)
-
-Forward = Callable[[Tensor], Tensor]
-
 MIN_COSINE = 0.998
+_FEWEST_BLOCKS = 4
 
 
 class Setting(NamedTuple):
-    """One way to run a backbone."""
+    """One way to run a backbone. A convolutional one is faster once it is `rewritten`."""
 
     dtype: torch.dtype
-    compiled: bool = False
+    rewritten: bool
 
     def __str__(self) -> str:
-        return str(self.dtype).removeprefix("torch.") + (", compiled" if self.compiled else "")
+        return str(self.dtype).removeprefix("torch.")
 
 
-def candidate_settings(device: torch.device, precision: Precision, compiled: bool) -> list[Setting]:
-    """Those worth trying on the device, fastest first."""
-    dtypes = [torch.float32]
-    if precision == "auto" and device.type == "cuda":
-        # float16 is the more exact of the two, and bfloat16 cannot overflow.
-        dtypes = [torch.float16, torch.bfloat16, *dtypes]
-    elif precision == "auto" and torch.cpu._is_avx512_bf16_supported():
-        dtypes = [torch.bfloat16, *dtypes]
-    plain = [Setting(dtype) for dtype in dtypes]
-    return [Setting(dtypes[0], compiled=True), *plain] if compiled else plain
+def candidate_settings(network: nn.Module, device: torch.device, precision: Precision) -> list[Setting]:
+    """Those worth trying on the device, fastest first. The last is the network as it is."""
+    # float16 is the more exact of the two, and bfloat16 cannot overflow.
+    halves = [torch.float16] * (device.type == "cuda") + [torch.bfloat16] * has_bfloat16(device)
+    dtypes = [*(halves if precision == "auto" else []), torch.float32]
+    ways = (True, False) if is_convolutional(network) else (False,)
+    return [Setting(dtype, rewritten) for dtype in dtypes for rewritten in ways]
 
 
-def tuned_forward(reference: nn.Module, setting: Setting, example: Tensor) -> Forward:
-    """A copy of the float32 network for batches like `example`."""
-    network = fold_batch_norm(reference) if is_convolutional(reference) else copy.deepcopy(reference)
-    if isinstance(network, torch.fx.GraphModule) and example.is_cpu and torch.backends.mkldnn.is_available():
+def _loose_tensors(network: nn.Module) -> list[Tensor]:
+    """Its buffers, and what its layers hold without registering it, as oneDNN's and some users' do."""
+    held = (value for module in network.modules() for value in vars(module).values())
+    return [*network.buffers(), *(value for value in held if isinstance(value, Tensor))]
+
+
+def _copy_with(network: nn.Module, tensors: dict[int, Any]) -> nn.Module:
+    """A copy that has these tensors, by the id of those that they replace. No weight is copied on the way."""
+    return copy.deepcopy(network, dict(tensors))
+
+
+def tuned_copy(reference: nn.Module, setting: Setting, example: Tensor) -> nn.Module:
+    """The host's float32 network for batches like `example`. Each weight is cast before it goes to their device."""
+    network: Any = fold_batch_norm(reference) if setting.rewritten else reference
+    if setting.rewritten and example.is_cpu:
         network = fuse_for_cpu(network, example, setting.dtype)
+    moved = {id(tensor): tensor.to(example.device) for tensor in _loose_tensors(network)}
     for module in network.modules():
         # Cast once what autocast would cast at every call. Norms and residual streams stay float32.
-        if isinstance(module, nn.Conv2d):
-            module.to(setting.dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        elif isinstance(module, nn.Linear):
-            module.to(setting.dtype)
-        elif hasattr(module, "fused_attn") and example.is_cpu and setting.dtype == torch.bfloat16:
-            module.fused_attn = False  # type: ignore[assignment]  # there, plain products are three times as fast
-    run = torch.compile(network, dynamic=False) if setting.compiled else network
+        is_cast = isinstance(module, nn.Conv2d | nn.Linear)
+        for weight in module.parameters(recurse=False):
+            layout = torch.channels_last if is_cast and weight.ndim == 4 else torch.preserve_format
+            cast = weight.to(setting.dtype if is_cast else weight.dtype, memory_format=layout)
+            moved[id(weight)] = nn.Parameter(cast.to(example.device), requires_grad=False)
+    network = _copy_with(network, moved)
+    if example.is_cpu and setting.dtype == torch.bfloat16:
+        _attend_by_plain_products(network)
+    return network
 
-    def forward(images: Tensor) -> Tensor:
-        with torch.autocast(images.device.type, setting.dtype, enabled=setting.dtype != torch.float32):
-            return run(images)
 
-    return forward
+def _attend_by_plain_products(network: nn.Module) -> None:
+    """In bfloat16 on a CPU, they are three times as fast as fused attention."""
+    module: Any
+    for module in network.modules():
+        if hasattr(module, "fused_attn"):  # timm
+            module.fused_attn = False
+        elif hasattr(module, "set_attn_implementation"):  # transformers
+            module.set_attn_implementation("eager")
+
+
+def _repeated_blocks(network: nn.Module) -> list[nn.Module]:
+    """A transformer's layers, if they are all alike and hold most of the weights."""
+
+    def shapes(module: nn.Module) -> tuple[torch.Size, ...]:
+        return tuple(weight.shape for weight in module.parameters())
+
+    for module in network.modules():
+        blocks = list(module.children())
+        are_alike = len(blocks) >= _FEWEST_BLOCKS and len({(type(block), shapes(block)) for block in blocks}) == 1
+        if are_alike and 2 * len(shapes(module)) > len(shapes(network)):
+            return blocks
+    return []
+
+
+def compiled_twin(network: nn.Module) -> nn.Module:
+    """A network on the same weights that compiles at its first call. Of repeated blocks, only one need be compiled."""
+    twin = _copy_with(network, {id(tensor): tensor for tensor in (*network.parameters(), *_loose_tensors(network))})
+    if not (blocks := _repeated_blocks(twin)):
+        return torch.compile(twin, dynamic=False)  # type: ignore[return-value]
+    for block in blocks:
+        block.compile(dynamic=False)
+    return twin
 
 
 def lowest_cosine(found: Tensor, expected: Tensor) -> float:
-    """NaN counts as the worst."""
-    cosines = functional.cosine_similarity(found[: len(expected)].float(), expected.float())
+    """Over the first rows of `found`, for which the host has `expected`. NaN counts as the worst."""
+    cosines = functional.cosine_similarity(found[: len(expected)].float().cpu(), expected.float())
     return float(cosines.nan_to_num(-1).min())
-
-
-def first_faithful(
-    reference: nn.Module, settings: list[Setting], images: Tensor, expected: Tensor
-) -> tuple[Forward, str]:
-    """`expected` holds the float32 features of the first few `images`."""
-    for setting in settings:
-        try:
-            network = tuned_forward(reference, setting, images)
-            cosine = lowest_cosine(network(images), expected)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # tracing and compiling fail in many ways, and the plain network still works
-            log.warning("The encoder cannot run as %s (%s); stepping down.", setting, str(error).partition("\n")[0])
-            continue
-        if cosine >= MIN_COSINE:
-            return network, str(setting)
-        log.warning("As %s the encoder's cosine to float32 is %.4f; stepping down.", setting, cosine)
-    return reference, "float32, untuned"

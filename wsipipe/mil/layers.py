@@ -1,7 +1,5 @@
 """Small layers that the networks share."""
 
-from functools import cache
-
 import torch
 from torch import Tensor, nn
 
@@ -55,11 +53,3 @@ def mean_and_deviation(patches: Tensor, weights: Tensor) -> Tensor:
         mean = weights @ patches
         variance = (weights @ patches.square() - mean.square()).relu()
         return torch.cat([mean, (variance + _LEAST_VARIANCE).sqrt()], -1)
-
-
-@cache
-def has_bfloat16(device: torch.device) -> bool:
-    """Whether the device computes in it natively."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()

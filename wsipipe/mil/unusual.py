@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from wsipipe.mil.layers import has_bfloat16, project
+from wsipipe.hardware import has_bfloat16
+from wsipipe.mil.layers import project
 
 UNUSUAL_PATCHES = 32
 _SAMPLE_PATCHES, _TYPICAL_PATCHES = 512, 64

@@ -12,6 +12,8 @@ from wsipipe.errors import WsipipeError
 from wsipipe.settings import (
     AggregatorClass,
     Config,
+    EncoderModule,
+    EncodingOptions,
     PathLike,
     Settings,
     describe_options,
@@ -37,6 +39,13 @@ class Places:
 
 
 @keywords
+class OwnEncoder:
+    """The argument of commands that may encode patches for a model, which only Python can give."""
+
+    encoder: EncoderModule | None = None
+
+
+@keywords
 class OwnAggregator:
     """The argument of commands that run a model, which only Python can give."""
 
@@ -59,7 +68,7 @@ def command(
     Editors and type checkers then see each option as a keyword. The command gets them checked, and filled in from the
     config file.
     """
-    options = option_names(settings)
+    options, takes_module = option_names(settings), issubclass(settings, EncodingOptions)
 
     def decorate(body: Callable[[A, Context], R]) -> Callable[P, R]:
         signature = _plain_signature(arguments, returns=inspect.signature(body).return_annotation)
@@ -68,11 +77,13 @@ def command(
         def call(*positional: P.args, **named: P.kwargs) -> R:
             require_known(named, list(signature.parameters))
             passed = signature.bind(*positional, **named).arguments
-            given = {name: value for name, value in passed.items() if name in options and value is not None}
-            others = {name: value for name, value in passed.items() if name not in options}
+            # A user's own module is no setting that a file could hold, and is checked where it is loaded.
+            objects = {"encoder"} if takes_module and not isinstance(passed.get("encoder"), str | None) else set()
+            others = {name: value for name, value in passed.items() if name not in options or name in objects}
+            given = {name: value for name, value in passed.items() if name not in others and value is not None}
             space, config = open_workspace(others.get("workspace"), others.get("config"))
             build: Callable[..., A] = arguments
-            return body(build(**asdict(config.settings(settings, given)), **others), Context(space, config, given))
+            return body(build(**asdict(config.settings(settings, given)) | others), Context(space, config, given))
 
         call.__signature__ = signature  # type: ignore[attr-defined]
         call.__annotations__ = {name: parameter.annotation for name, parameter in signature.parameters.items()}

@@ -64,6 +64,8 @@ def _tile_keys_against(tiling: TilingRecipe, config: Config, encoder: str = "") 
 def _feature_keys_against(space: Workspace, file: RecipeFile[AnyFeatureRecipe], config: Config) -> list[str]:
     recipe, settings = file.recipe, config.settings(ExtractSettings)
     assert isinstance(recipe, FeatureRecipe)
+    if recipe.encoder.probe:  # a module is given in Python, over whatever encoder the file names
+        return _tile_keys_against(recipe.tiling, config)
     has_weights = bool(recipe.weights_file) == bool(settings.weights)
     if has_weights and settings.weights and (weights := Path(settings.weights).expanduser()).is_file():
         known = file.weights_hash or recipe.weights_file
@@ -149,6 +151,8 @@ def extract_command(file: RecipeFile[AnyFeatureRecipe]) -> str:
     recipe = file.recipe
     if not isinstance(recipe, FeatureRecipe):
         return "wsipipe import DIR"
+    if recipe.encoder.probe:
+        return f"wsipipe.extract(encoder={recipe.encoder.name}), in Python"
     flags = file.flags or extract_flags(recipe, "FILE" if recipe.weights_file else None)
     return shlex.join(["wsipipe", "extract", *flags])
 

@@ -43,11 +43,11 @@ def earlier_recipe(workspace: Workspace, recipe: FeatureRecipe, weights: Path) -
     if sets[earlier.name].weights_hash:
         return earlier if sets[earlier.name].weights_hash == recipe.weights_file else None
 
-    from wsipipe.encoders.weights import read_weights, weights_digest  # imports torch, this once
+    from wsipipe.encoders.loading import load_backbone  # imports torch, this once
 
     results = FeatureSet(workspace, earlier).results
     header = next(filter(None, map(results.header, stems(results.folder, ".h5"))), None)
-    if not (header and same_weights([header.weights_digest, weights_digest(read_weights(weights))])):
+    if not (header and same_weights([header.weights_digest, load_backbone(recipe.encoder, weights).weights_digest])):
         return None
     workspace.declare(earlier, "derived", weights_hash=recipe.weights_file)
     return earlier

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from wsipipe.mil.layers import Dropout
 from wsipipe.mil.options import TransmilOptions
@@ -19,6 +20,12 @@ class Attended(NamedTuple):
     update: Tensor  # [B, T, H], to be added to the tokens
     class_attention: Tensor  # [B, T, heads]: the weights that the first token gives to all tokens
     values: Tensor  # [B, T, H]
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Without cuDNN's attention, which builds a new plan for each length that it meets, and bags all differ."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return functional.scaled_dot_product_attention(query, key, value, bias)
 
 
 def pseudo_inverse(matrices: Tensor, iterations: int = 6) -> Tensor:
@@ -40,11 +47,11 @@ def nystrom(
     Fused attention never stores a [T, landmarks] matrix for each head, which would be most of a step's memory.
     """
     query_marks, key_marks = (part.unflatten(2, (landmarks, -1)).mean(3) for part in (query, key))
-    from_marks = functional.scaled_dot_product_attention(query_marks, key, value, bias)
+    from_marks = _attend(query_marks, key, value, bias)
     with torch.autocast(query.device.type, enabled=False):  # the iteration needs float32
         inverse = pseudo_inverse(_weights(query_marks.float(), key_marks.float()))
         summary = inverse @ from_marks.float()
-    mixed = functional.scaled_dot_product_attention(query, key_marks, summary.to(query.dtype))
+    mixed = _attend(query, key_marks, summary.to(query.dtype))
     with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
         on_marks = _weights(query[:, :, first, None].float(), key_marks.float()) @ inverse
         heads = zip(*(part.split(1, 1) for part in (on_marks, query_marks, key)), strict=True)
@@ -101,7 +108,7 @@ class SelfAttention(nn.Module):
             attended = (key, value, bias)
             if not class_token_only and 0 < self._attended_patches < tokens.shape[1] - 1:
                 attended = _representatives(key, value, bias, self._attended_patches)
-            mixed = functional.scaled_dot_product_attention(query[:, :, wanted], *attended)
+            mixed = _attend(query[:, :, wanted], *attended)
             mixed, weights = mixed.transpose(1, 2).flatten(2), _weights(query[:, :, :1], key, bias)
         return Attended(self.output(mixed), weights[:, :, 0, padding:].mT, values)
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from wsipipe.hardware import has_bfloat16
 from wsipipe.mil.bags import BagStore
-from wsipipe.mil.layers import has_bfloat16
 from wsipipe.mil.memory import BEST_PATCHES, kept_patches
 from wsipipe.mil.networks.reducer import Reducer
 from wsipipe.mil.options import SampledOptions

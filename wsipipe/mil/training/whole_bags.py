@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from wsipipe.hardware import has_bfloat16
 from wsipipe.mil.bags import to_device
 from wsipipe.mil.batch import BagTensors, Batch, collate
-from wsipipe.mil.layers import has_bfloat16
 from wsipipe.mil.memory import STEP_PATCHES
 from wsipipe.mil.networks.aggregator import Pooled
 from wsipipe.mil.networks.network import Network

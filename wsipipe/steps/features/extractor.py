@@ -6,6 +6,7 @@ from pathlib import Path
 
 from wsipipe.errors import WsipipeError
 from wsipipe.recipes import FeatureRecipe, same_weights
+from wsipipe.steps.features.own_backbone import OwnBackbone
 from wsipipe.steps.patches.tiler import Tiler
 from wsipipe.workspace.freshness import KnownSlide
 from wsipipe.workspace.hashes import remembered_hash
@@ -28,6 +29,7 @@ class Extractor:
     compile_model: bool | None = None
     # The weights that a model was trained with
     required_digest: str | None = None
+    own: OwnBackbone | None = None
 
     @property
     def features(self) -> ResultFolder[FeatureHeader]:
@@ -49,26 +51,36 @@ class Extractor:
         tiled = Tiler(self.workspace, self.recipe.tiling, self.threads).tile(stale, tiling)
         if not tiled:
             return None
-        if self.recipe.weights_file and not self.weights:
+        if (encoder := self.recipe.encoder).probe and not self.own:
+            raise WsipipeError(
+                f"These features come from your own {encoder.name}, and a workspace holds no code. "
+                "Call this from Python, with that module as encoder=."
+            )
+        if self.recipe.weights_file and not (self.weights or self.own):
             raise WsipipeError("The model's encoder was loaded from a file. Give the same file with --weights.")
 
         # Only now is torch needed, so that a run with nothing to do is quick.
-        from wsipipe.encoders.backbone import load_backbone
+        from wsipipe.encoders.loading import load_backbone
         from wsipipe.steps.devices import find_devices, torch_threads
         from wsipipe.steps.features.stream import Encoding, Hardware
 
         hardware = Hardware(find_devices(self.gpu), self.threads, self.batch_size, self.compile_model)
         with torch_threads(self.threads):
-            backbone = load_backbone(self.recipe.encoder, self.weights)
+            backbone = self.own.backbone if self.own else load_backbone(encoder, self.weights)
             self.require_same_weights({backbone.weights_digest, *digests}, f"The weights of {backbone.name}")
             return Encoding(self.recipe, backbone, hardware, tiling.path, features.folder).run(tiled, outcome)
 
     def require_fitting_weights(self) -> None:
         """Refuse a file of weights that is not the model's, even where every slide already has its features."""
-        if self.weights and remembered_hash(self.workspace, self.weights) != self.recipe.weights_file:
-            from wsipipe.encoders.weights import read_weights, weights_digest
+        if (
+            self.weights
+            and not self.recipe.encoder.probe
+            and remembered_hash(self.workspace, self.weights) != self.recipe.weights_file
+        ):
+            from wsipipe.encoders.loading import load_backbone
 
-            self.require_same_weights({weights_digest(read_weights(self.weights))}, f"The weights in {self.weights}")
+            digest = load_backbone(self.recipe.encoder, self.weights).weights_digest
+            self.require_same_weights({digest}, f"The weights in {self.weights}")
 
     def require_same_weights(self, digests: set[str | None], subject: str = "") -> None:
         """Refuse to mix two sets of weights, or to use others than the model's. `subject` starts the error."""

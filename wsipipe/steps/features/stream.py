@@ -180,6 +180,7 @@ class Encoding:
                 "threads": self._hardware.threads,
                 "torch": str(torch.__version__),
                 "openslide": LIBRARY_VERSION,
+                "revision": self._backbone.revision,
             },
         )
         self._features.write(record.slide_id, header, {"features": features, "coords": coords})

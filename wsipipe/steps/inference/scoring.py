@@ -14,6 +14,7 @@ from wsipipe.results import LabelledBag, Maps, Score
 from wsipipe.settings import Config, ExtractSettings, ScoreSettings
 from wsipipe.steps.context import existing
 from wsipipe.steps.features.extractor import Extractor
+from wsipipe.steps.features.own_backbone import OwnBackbone, load_own
 from wsipipe.steps.inference.attribution import Attribution, Scorers
 from wsipipe.steps.inference.model import Model
 from wsipipe.steps.inference.subject import Subject
@@ -36,8 +37,8 @@ class Scoring:
     The order of use is `take_in` or `stored`, then `gather`, `with_features` and `explain`.
     """
 
-    def __init__(self, space: Workspace, model: Model, features: str | None = None) -> None:
-        """`features` names a feature set other than the model's own."""
+    def __init__(self, space: Workspace, model: Model, features: str | None = None, encoder: object = None) -> None:
+        """`features` names a feature set other than the model's own, and `encoder` is a user's own module."""
         self.space, self.model = space, model
         recipe = own = model.card.recipe.features
         if features:
@@ -51,8 +52,20 @@ class Scoring:
                 f"The features in {self.features.folder} do not match the model {model.name}. They differ in "
                 f"{'; '.join(changes)}. Use features made like the model's."
             )
+        self._own_backbone = None if encoder is None else self._checked(encoder)
         self.attribution = Attribution(space, model.card)
         self._predictions = space.predictions_folder(model.name)
+
+    def _checked(self, encoder: object) -> OwnBackbone:
+        recipe, model = self.features.recipe, self.model.name
+        if not (isinstance(recipe, FeatureRecipe) and recipe.encoder.probe):
+            raise UsageError(f"{model} was not trained on the features of a module of your own. Leave out encoder=.")
+        if not (own := load_own(encoder, None)).made(recipe):
+            raise WsipipeError(
+                f"{model} was trained on the features of {recipe.encoder.name}, and the encoder that was given has "
+                "other weights or preprocessing, or computes something else. Give the module as it was."
+            )
+        return own
 
     def inventory(self, just_checked: Collection[str] = ()) -> Inventory:
         """What the workspace holds now, without reading again the headers that were read for scoring."""
@@ -156,11 +169,18 @@ class Scoring:
 
     def extractor(self, recipe: FeatureRecipe, settings: ScoreSettings, config: Config) -> Extractor:
         """One that refuses weights other than those that the model was trained with."""
-        given = settings.weights or (config.settings(ExtractSettings).weights if recipe.weights_file else None)
+        needs_file = recipe.weights_file and not recipe.encoder.probe
+        given = settings.weights or (config.settings(ExtractSettings).weights if needs_file else None)
         weights = existing(given, "--weights") if given else None
         threads = settings.threads or cpu_allowance()
         return Extractor(
-            self.space, recipe, weights, settings.gpu, threads, required_digest=self.model.card.weights_digest
+            self.space,
+            recipe,
+            weights,
+            settings.gpu,
+            threads,
+            required_digest=self.model.card.weights_digest,
+            own=self._own_backbone,
         )
 
     def with_features(

@@ -62,7 +62,7 @@ def feature_sentences(recipe: AnyFeatureRecipe, width: int) -> list[str]:
     dropped = {"pen marks": not tiling.keep_ink, "blurred patches": tiling.drop_blurred}
     left_out = " and ".join(name for name, is_dropped in dropped.items() if is_dropped)
     weights = "weights from a local file" if recipe.weights_file else f"weights {encoder.hub_repo or encoder.timm_name}"
-    details = [weights]
+    details = ["a custom module" if encoder.probe else weights]
     if recipe.precision == "int8":
         details.append("8-bit quantised")
     if recipe.icc:
@@ -71,5 +71,10 @@ def feature_sentences(recipe: AnyFeatureRecipe, width: int) -> list[str]:
         f"Tissue was detected automatically{left_out and f', leaving out {left_out},'} and cut into patches of "
         f"{tiling.size_px} px at {tiling.mpp:g} µm per pixel ({tiling.side_um:g} µm){overlap}, each at least "
         f"{tiling.min_tissue:.0%} tissue.",
+        *(
+            [f"At most {tiling.max_patches:,} patches of a slide were kept, evenly spread."]
+            if tiling.max_patches
+            else []
+        ),
         f"A frozen {encoder.name} encoder ({'; '.join(details)}) gave {width:,} features for each patch.",
     ]
