@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint gpu-check image-check
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/wsipipe demo
@@ -19,6 +19,10 @@ lint: $(VENV)/.installed-dev
 gpu-check:
 	$(PYTHON) -m pytest -m gpu
 	$(PYTHON) -m tests.benchmarks.extract_speed --gpu
+
+# Not part of CI: it takes about ten minutes and 25 GB. BUILD_FLAGS="--build-arg CUDA=cpu" checks another image.
+image-check:
+	tests/image_check.sh $(BUILD_FLAGS)
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)

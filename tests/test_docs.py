@@ -9,6 +9,7 @@ from pathlib import Path
 import h5py
 import pytest
 import shapely
+import torch
 from click.testing import CliRunner
 
 from tests.conftest import lesion_of
@@ -112,3 +113,9 @@ def test_the_reference_lists_every_option():
 )
 def test_the_benchmarks_and_examples_find_all_that_they_import(script):
     assert runpy.run_path(str(script))["__doc__"]
+
+
+def test_the_extraction_benchmark_can_drive_an_engine(encoder):
+    benchmark = runpy.run_path(str(ROOT / "tests/benchmarks/extract_speed.py"))
+    backbone = loading.load_backbone(encoder_recipe(encoder["encoder"]), encoder["weights"])
+    assert benchmark["model_alone_rate"](backbone, torch.device("cpu"), "auto", duration_s=0.01) > 0

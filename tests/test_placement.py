@@ -90,7 +90,9 @@ def test_every_variant_trains_and_explains(gpus, variant, recipe):
 
 def test_detectors_are_fitted_and_the_network_scores_the_same_on_a_cpu(gpus):
     bags, labels = lesion_cohort(72, 300)
-    network = fit_first(store_of(bags, GPU), labels, 72, settings("mhim", epochs=1, min_steps=5, kept_patches=128)).network
+    network = fit_first(
+        store_of(bags, GPU), labels, 72, settings("mhim", epochs=1, min_steps=5, kept_patches=128)
+    ).network
     assert network.detectors.count
     on_gpu = outputs(network, bags[:4])
     np.testing.assert_allclose(outputs(network.cpu(), bags[:4]), on_gpu, atol=1e-4)

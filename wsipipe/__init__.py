@@ -24,6 +24,7 @@ _NAMES_BY_MODULE = {
     "commands.import_features": ["import_features"],
     "commands.list_encoders": ["list_encoders"],
     "commands.predict": ["predict"],
+    "commands.remove": ["remove"],
     "commands.run": ["run"],
     "commands.status": ["status"],
     "commands.tile": ["tile"],
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from wsipipe.commands.import_features import import_features as import_features
     from wsipipe.commands.list_encoders import list_encoders as list_encoders
     from wsipipe.commands.predict import predict as predict
+    from wsipipe.commands.remove import remove as remove
     from wsipipe.commands.run import run as run
     from wsipipe.commands.status import status as status
     from wsipipe.commands.tile import tile as tile

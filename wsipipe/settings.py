@@ -64,6 +64,7 @@ Threads = Annotated[Count | None, _help("Cores to use.  [default: all that the j
 Shard = Annotated[str | None, _help("Process only share I of N, counting from 0.", "I/N")]
 SlideMpp = Annotated[Mpp | None, _help("Microns per pixel of slides that state none.")]
 MppSheet = Annotated[PathLike | None, _help("Sheet of slide_id and mpp that overrides the slides' own values.", "FILE")]
+ManifestFile = Annotated[PathLike | None, _help("Sheet of slide_id and path, in place of SLIDES.", "FILE")]
 Roi = Annotated[PathLike | None, _help("Folder of regions to keep or exclude, named after their slides.", "DIR")]
 Weights = Annotated[PathLike | None, _help("The encoder's weights or checkpoint, instead of downloading them.", "FILE")]
 MovedSlides = Annotated[PathLike | None, _help("Where the slides are now, if they have moved.", "DIR")]
@@ -88,6 +89,11 @@ class TilingOptions(Settings):
     min_tissue: Annotated[float, Meta(ge=0, le=1), _help("Share of a patch that must be tissue.")] = 0.25
     keep_ink: Annotated[bool, _help("Do not remove pen marks.")] = False
     drop_blurred: Annotated[bool, _help("Leave out patches that are out of focus. Reads every patch.")] = False
+    max_patches: Annotated[
+        Annotated[int, Meta(ge=1, le=2_000_000)] | None,
+        _help("Keep an evenly spread sample of this many on each slide."),
+    ] = None
+    manifest: ManifestFile = None
     export_patches: Annotated[bool, _help("Also save each patch as a PNG.")] = False
     slide_mpp: SlideMpp = None
     mpp_sheet: MppSheet = None
@@ -179,6 +185,7 @@ class ScoreSettings(Settings):
     """What `predict` and `heatmap` share."""
 
     model: ModelName = None
+    manifest: ManifestFile = None
     gpu: Gpu = False
     weights: Weights = None
     slide_mpp: SlideMpp = None

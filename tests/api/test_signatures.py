@@ -47,7 +47,7 @@ def test_mypy_sees_every_name_and_checks_the_keywords(tmp_path):
         "wsipipe.run('slides', size=224, encoder='uni', folds=3)",
         "wsipipe.open_features()['a'].features.shape",
     ]
-    wrong = ["wsipipe.train(fold=3)", "wsipipe.train(folds='x')", "wsipipe.train(model='x')", "wsipipe.tile()"]
+    wrong = ["wsipipe.train(fold=3)", "wsipipe.train(folds='x')", "wsipipe.train(model='x')", "wsipipe.tile(3)"]
     wrong += ["wsipipe.run('slides', shard='0/2')", "wsipipe.trian"]
     lines = ["import wsipipe", "from pathlib import Path", *right, *wrong]
     (script := tmp_path / "notebook.py").write_text("\n".join(lines))

@@ -17,15 +17,17 @@ from unittest import mock
 
 import numpy as np
 import torch
+from PIL import Image
 
 import wsipipe
-from tests.benchmarks.common import make_slide, print_machine, random_weights, row, start_table
+from tests.benchmarks.common import make_slide, print_machine, random_weights, row, seconds, start_table
 from tests.made_slides import APERIO, JPEG_2000, Style
 from tests.outputs import arrays
 from tests.usual_pipeline import Patches, usual_features
-from wsipipe.encoders.backbone import Backbone, load_backbone
+from wsipipe.encoders.backbone import Backbone
 from wsipipe.encoders.catalog import encoder_recipe
 from wsipipe.encoders.engine import Engine
+from wsipipe.encoders.loading import load_backbone
 from wsipipe.resources import cpu_allowance
 from wsipipe.slides.discovery import find_slides
 from wsipipe.slides.reading.windows import read_blocks
@@ -68,6 +70,20 @@ class Case:
 
         return max(rate() for _ in range(3))
 
+    def shuffled_rates(self):
+        """Of OpenSlide and of `read_patches`, given one patch a call in a random order. Both give 256 px."""
+        path, coords, side = self.slides[0]
+        shuffled, slide = np.random.default_rng(0).permutation(coords)[:300], wsipipe.open_slide(path)
+
+        def by_openslide():
+            patches = Patches(path, shuffled, side)
+            return [patches.read(index).resize((256, 256), Image.BILINEAR) for index in range(len(shuffled))]
+
+        def by_wsipipe():
+            return [slide.read_patches([corner], side, 256) for corner in shuffled]
+
+        return [len(shuffled) / seconds(work, repeats=3) for work in (by_openslide, by_wsipipe)]
+
     def extract_rates(self, **options):
         """Of the whole call, and as it reports itself: after loading and tuning the model."""
         shutil.rmtree(self.workspace / "features", ignore_errors=True)
@@ -100,9 +116,14 @@ def time_reading(cases, gpu, weights):
         usual = max(case.usual_rate(lambda patches: deque(iter(patches), 0), 200) for _ in range(3))
         torch.set_num_threads(CORES)
         one, every = case.reading_rate(1), case.reading_rate(CORES)
-        with mock.patch("wsipipe.encoders.backbone.load_backbone", return_value=idle):
+        with mock.patch("wsipipe.encoders.loading.load_backbone", return_value=idle):
             fed = case.extract_rates(gpu=gpu, batch_size=None if gpu else 16, precision="float32")[0]
         row(case.name, usual, one, one / usual, every, every / one, fed)
+    start_table("One shuffled patch a call", "OpenSlide", "wsipipe", "Ratio")
+    for case in cases:
+        if len(case.slides) == 1:
+            usual, ours = case.shuffled_rates()
+            row(case.name, usual, ours, ours / usual)
 
 
 class Corner(torch.nn.Module):
@@ -112,22 +133,22 @@ class Corner(torch.nn.Module):
         return images[:, :, 0, 0]
 
 
-def model_alone_rate(backbone, device, precision):
+def model_alone_rate(backbone, device, precision, duration_s=2.5):
     """The tuned model on batches that are already on the device and normalised."""
     engine = Engine(backbone, device, precision, None)
     patches = np.random.default_rng(0).integers(100, 230, (engine.batch_size, 256, 256, 3), np.uint8)
-    engine.tune([patches], 0, False)
-    images, lanes = engine._padded(engine._prepare([patches])), 1 if device.type == "cuda" else CORES
+    engine.tune([patches], backbone.plain_features(patches[:2]), 0, False)
+    images, lanes = engine.batch_of([patches]), 1 if device.type == "cuda" else CORES
 
     @torch.inference_mode()
     def encode_for(duration_s):
         count, started = 0, time.perf_counter()
         while time.perf_counter() - started < duration_s:
-            count += len([engine._model(images) for _ in range(2)][-1].cpu()) * 2
+            count += len([engine.forward(images) for _ in range(2)][-1].cpu()) * 2
         return count / (time.perf_counter() - started)
 
     with ThreadPoolExecutor(lanes, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-        rates = [sum(pool.map(encode_for, [duration_s] * lanes)) for duration_s in (0.3, 2.5)]
+        rates = [sum(pool.map(encode_for, [turn_s] * lanes)) for turn_s in (duration_s / 8, duration_s)]
     torch.set_num_threads(CORES)
     return rates[-1]
 
@@ -142,7 +163,7 @@ def time_extraction(cases, name, precisions, gpu, weights):
         name, "Usual, 256", "Usual, best", "wsipipe", "× 256", "× best", "After start-up", "Model alone", "Share"
     )
     backbone, device = load_backbone(encoder_recipe(name), weights), find_devices(gpu)[0]
-    model, count = copy.deepcopy(backbone.model).to(device), 8192 if gpu else 128
+    model, count = copy.deepcopy(backbone.network).to(device), 8192 if gpu else 128
     settings = [(64, CORES), (256, CORES)] if gpu else [(2, 0), (4, 0), (8, 0), (4, 1)]
     usual_rate(cases[0], model, str(device), *settings[-1], settings[-1][0])  # warms it up
     setting = max(settings, key=lambda setting: usual_rate(cases[0], model, str(device), *setting, count // 4))

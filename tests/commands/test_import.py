@@ -208,3 +208,31 @@ def test_equal_bags_are_copies_only_if_they_have_enough_patches_to_tell(trained)
         shutil.copy("A/a.h5", f"A/{name}.h5")
     wsipipe.import_features("A")
     assert [line[:24] for line in wsipipe.train(folds=2).lines if "copies" in line] == ["a and k and l are copies"]
+
+
+@pytest.mark.parametrize(
+    ("stated", "step_um"),
+    [
+        ({}, 256),
+        ({"tile_size": 224}, 256),
+        ({"tile_size": 224, "unit": "px"}, 256),
+        ({"tile_size": 224, "unit": "um"}, 224),
+    ],
+)
+def test_old_stamp_files_get_their_real_unit(here, stated, step_um):
+    cells = np.array([(0, 0), (2, 1), (5, 3)])  # no two are neighbours
+    write_h5("in/a.h5", {"/": stated}, feats=np.eye(3, dtype=np.float16), coords=cells * 224)
+    outcome = wsipipe.import_features("in")
+    np.testing.assert_allclose(arrays(outcome.path / "a.h5")["coords_um"], cells * step_um)
+    (declared,) = wsipipe.Workspace().feature_sets().values()
+    assert declared.recipe.patch == f"{step_um} µm patches"
+
+
+def test_tridents_pt_files_of_numpy_arrays_import_and_other_objects_do_not(here):
+    Path("in").mkdir()
+    for number in range(6):
+        torch.save(np.full((5, 4), number + 1, np.float32), f"in/s{number}.pt")
+    torch.save(np.array([[Path("a")]]), "in/objects.pt")
+    outcome = wsipipe.import_features("in")
+    assert (len(outcome.done), list(outcome.failed)) == (6, ["objects"])
+    assert arrays(outcome.path / "s2.h5")["features"].tolist() == [[3] * 4] * 5

@@ -7,6 +7,7 @@ import os
 import shlex
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -29,6 +30,18 @@ def _fail(message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
+def _remove_if_confirmed(*, yes: bool, **arguments: Any) -> Any:
+    if yes:
+        return wsipipe.remove(**arguments, yes=True)
+    click.echo(as_text("\n".join(wsipipe.remove(**arguments).lines)))
+    with suppress(click.Abort):  # as when a job has no input
+        if click.confirm("Remove them?"):
+            outcome = wsipipe.remove(**arguments, yes=True)
+            outcome.lines = ["Removed."]
+            return outcome
+    raise WsipipeError("Nothing was removed. To go ahead without being asked, add --yes.")
+
+
 def _call(function: str, arguments: dict[str, Any]) -> None:
     verbose, places = arguments.pop("verbose"), {f"--{name}": arguments[name] for name in ("workspace", "config")}
     if arguments["config"] is None and Path(settings.CONFIG_NAME).exists():
@@ -42,7 +55,7 @@ def _call(function: str, arguments: dict[str, Any]) -> None:
     atexit.register(gc.freeze)
     try:
         with stopping.stoppable(), showing_logs(verbose):
-            outcome = getattr(wsipipe, function)(**arguments)
+            outcome = (_remove_if_confirmed if function == "remove" else getattr(wsipipe, function))(**arguments)
     except (WsipipeError, OSError) as error:
         _fail(f"Error: {error}", USAGE if isinstance(error, UsageError) else COULD_NOT_RUN)
     except KeyboardInterrupt as stop:
@@ -98,7 +111,7 @@ def _add(name: str, text: str, *parameters: click.Parameter, function: str | Non
     main.add_command(click.Command(name, help=text, params=[*parameters, *common], callback=callback))
 
 
-_SLIDES = click.Argument(["slides"], nargs=-1, required=True)
+_SLIDES = click.Argument(["slides"], nargs=-1)
 _add(
     "tile",
     "Find tissue and lay a grid of patches on slide files or folders.",
@@ -108,9 +121,7 @@ _add(
 _add("extract", "Encode every patch with a frozen backbone.", *options_of(settings.ExtractSettings))
 _add("train", "Train and cross-validate a model on the features.", *options_of(settings.TrainSettings))
 _add("heatmap", "Draw a model's attention and evidence over slides.", _SLIDES, *options_of(settings.HeatmapSettings))
-_add(
-    "predict", "Score slides with a model.", click.Argument(["slides"], nargs=-1), *options_of(settings.PredictSettings)
-)
+_add("predict", "Score slides with a model.", _SLIDES, *options_of(settings.PredictSettings))
 _add(
     "run",
     "Tile, extract, train and draw heatmaps in one go.",
@@ -129,6 +140,14 @@ _add(
     "status",
     "Account for every slide, feature set and model.",
     click.Option(["--all", "every_slide"], is_flag=True, help="List each slide."),
+)
+_add(
+    "remove",
+    "Delete slides' results, a feature set or a model, after listing what depends on them. Source files stay.",
+    click.Option(["--slide"], metavar="ID", multiple=True, help="A slide, with all its results. May be repeated."),
+    single_option("--features", metavar="NAME", help="A feature set."),
+    single_option("--model", metavar="NAME", help="A model, with its predictions and heatmaps."),
+    click.Option(["-y", "--yes"], is_flag=True, help="Do not ask first."),
 )
 _add(
     "encoders",

@@ -35,6 +35,10 @@ _HEADINGS = {
     ),
     "sample_id": ("samplesubmitterid", "samplessubmitterid", "sampleid", "sampleidentifier"),
     "site": ("site", "siteid", "center", "centre", "hospital", "institution"),
+    # Of a manifest, where a file's name is its path and not its id
+    "manifest_id": ("slideid", "id", "slide", "slidename", "imageid", "name"),
+    "path": ("path", "slidepath", "filepath", "wsipath", "imagepath", "file", "filename", "wsi", "image", "location"),
+    "regions": ("regions", "region", "regionfile", "regionsfile", "regionpath", "roi", "roifile", "roipath"),
 }
 _GDC_COLUMN = re.compile(r"(cases|demographic|diagnoses|treatments|follow_ups|exposures|project|samples|slides)\.")
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff\x00\x1a]")
@@ -158,8 +162,9 @@ def _header_index(top: list[list[str]], columns: Sequence[str], ids: Sequence[st
 
 def _header_error(path: Path, tops: list[list[list[str]]], columns: Sequence[str], ids: Sequence[str]) -> WsipipeError:
     rows = [(at, row) for top in tops for at, row in enumerate(top, 1) if any(row)]
+    id_column = ids[0].replace("manifest", "slide")
     if not rows:
-        return WsipipeError(f"{path}: the sheet is empty. It needs the columns {', '.join([ids[0], *columns])}.")
+        return WsipipeError(f"{path}: the sheet is empty. It needs the columns {', '.join([id_column, *columns])}.")
 
     def likeness_to_header(numbered: tuple[int, list[str]]) -> tuple[bool, int]:
         return any(_positions(numbered[1], name) for name in (*ids, *columns)), sum(map(bool, numbered[1]))
@@ -169,9 +174,9 @@ def _header_error(path: Path, tops: list[list[list[str]]], columns: Sequence[str
     if not likeness_to_header((at, row))[0]:
         return WsipipeError(
             f"{path}: no header row was found. Row {at} reads: {shown}. "
-            f"Add a first row that names the columns, including {', '.join([ids[0], *columns])}."
+            f"Add a first row that names the columns, including {', '.join([id_column, *columns])}."
         )
-    missing = next((name for name in columns if not _positions(row, name)), ids[0])
+    missing = next((name for name in columns if not _positions(row, name)), id_column)
     return WsipipeError(
         f"{path}, row {at}: no column is named {missing!r}. The columns are: {shown}. Rename one"
         + (

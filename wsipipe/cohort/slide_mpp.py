@@ -3,21 +3,25 @@
 from pathlib import Path
 
 from wsipipe.cohort.cells import is_missing, read_numbers
-from wsipipe.cohort.sheets import read_sheet
+from wsipipe.cohort.sheets import Sheet, read_sheet
 from wsipipe.names import slide_id_in_cell
 
 
 def read_slide_mpp(path: Path) -> dict[str, float]:
     """Microns per pixel by slide id. A row with a blank value overrides nothing."""
     sheet = read_sheet(path, ["mpp"], ids=["slide_id"])
-    slide_ids = [slide_id_in_cell(cell) for cell in sheet.column("slide_id")]
+    return mpp_by_slide(sheet, [slide_id_in_cell(cell) for cell in sheet.column("slide_id")])
+
+
+def mpp_by_slide(sheet: Sheet, slide_ids: list[str]) -> dict[str, float]:
+    """The sheet's mpp column, given the id in each row."""
     rows = [row for row, cell in enumerate(sheet.column("mpp")) if not is_missing(cell)]
-    mpp_by_slide: dict[str, float] = {}
+    mpps: dict[str, float] = {}
     for row, mpp in zip(rows, read_numbers(sheet, "mpp", rows), strict=True):
         if not slide_ids[row]:
             raise sheet.error(row, "slide_id is blank. Fill it in or delete the row.")
         if mpp <= 0:
             raise sheet.error(row, f"mpp is {mpp:g}. Give the microns per pixel, such as 0.25.")
-        if (earlier := mpp_by_slide.setdefault(slide_ids[row], mpp)) != mpp:
+        if (earlier := mpps.setdefault(slide_ids[row], mpp)) != mpp:
             raise sheet.error(row, f"{slide_ids[row]} has mpp {mpp:g} here and {earlier:g} above. Keep one row.")
-    return mpp_by_slide
+    return mpps

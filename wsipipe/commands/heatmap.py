@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from wsipipe.names import slide_id_of
@@ -29,7 +30,7 @@ from wsipipe.workspace.result_folder import rebuild
 class HeatmapArguments(HeatmapSettings, OwnAggregator, OwnEncoder, Places):
     """What `heatmap` takes."""
 
-    slides: SlidePaths
+    slides: SlidePaths = ()
 
 
 @command(HeatmapArguments, HeatmapSettings)
@@ -82,7 +83,7 @@ def _finer_features(
     recipe = scoring.features.recipe
     if settings.overlap is None or isinstance(recipe, ImportedRecipe):
         return {}
-    tiling = replace(recipe.tiling, overlap_px=overlap_px(settings.overlap, recipe.tiling.size_px))
+    tiling = replace(recipe.tiling, overlap_px=overlap_px(settings.overlap, recipe.tiling.size_px), max_patches=UNSET)
     recipe = replace(recipe, tiling=tiling)
     slides, finer = [subject.slide for subject in subjects if subject.slide], FeatureSet(scoring.space, recipe)
     scoring.extractor(recipe, settings, config).extract(slides, Outcome(finer.folder, failed=outcome.failed))

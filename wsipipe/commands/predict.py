@@ -91,7 +91,7 @@ def predict(settings: PredictArguments, context: Context) -> PredictOutcome:
 
 
 def _subjects(scoring: Scoring, paths: list[Path], settings: PredictSettings, outcome: Outcome) -> list[Subject]:
-    if paths:
+    if paths or settings.manifest:
         # Labels and pooled patients concern slides of other shards too.
         shard = None if settings.labels or scoring.model.card.cohort.pooled else settings.shard
         return scoring.take_in(paths, shard, settings, outcome)

@@ -36,7 +36,7 @@ from wsipipe.workspace.records import cohort_records
 class RunArguments(RunSettings, Places):
     """What `run` takes."""
 
-    slides: SlidePaths
+    slides: SlidePaths = ()
     _: KW_ONLY
     encoder: str | EncoderModule = RunSettings.encoder  # type: ignore[assignment]
 
@@ -69,7 +69,14 @@ def run(arguments: RunArguments, context: Context) -> Outcome:
         for_train["skip_missing"] = True
     trained = train(**place, **for_train, features=extracted.path.name)
     drawn = heatmap(
-        paths, **place, **own, model=name, gpu=extraction.gpu, threads=training.threads, weights=extraction.weights
+        paths,
+        **place,
+        **own,
+        manifest=config.settings(TileSettings, for_tile).manifest,
+        model=name,
+        gpu=extraction.gpu,
+        threads=training.threads,
+        weights=extraction.weights,
     )
 
     lines = [*tiled.lines, *extracted.lines, *trained.lines, *drawn.lines]

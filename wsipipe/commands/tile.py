@@ -9,7 +9,7 @@ from wsipipe.resources import cpu_allowance
 from wsipipe.settings import Config, TileSettings
 from wsipipe.slides.discovery import FoundSlide
 from wsipipe.steps.context import Context, Places, SlidePaths, as_paths, command
-from wsipipe.steps.intake import Intake, discover
+from wsipipe.steps.intake import Intake
 from wsipipe.steps.patches.cohort_page import write_cohort_page
 from wsipipe.steps.patches.tiler import TiledSlide, Tiler
 from wsipipe.steps.selection import extract_command, flags_that_choose, grid_origin, tiling_recipe
@@ -29,7 +29,7 @@ from wsipipe.workspace.records import (
 class TileArguments(TileSettings, Places):
     """What `tile` takes."""
 
-    slides: SlidePaths
+    slides: SlidePaths = ()
 
 
 @command(TileArguments, TileSettings)
@@ -38,8 +38,9 @@ def tile(settings: TileArguments, context: Context) -> Outcome:
     space, config, _ = context
     recipe, threads = tiling_recipe(settings), settings.threads or cpu_allowance()
     outcome = Outcome(space.folder(recipe))
-    found, skipped = discover(as_paths(settings.slides), outcome)
-    mine, intake = in_shard(found, settings.shard), Intake(space, settings)
+    intake = Intake(space, settings)
+    found, skipped = intake.discover(as_paths(settings.slides), outcome)
+    mine = in_shard(found, settings.shard)
     space.declare(recipe, grid_origin(settings))
     tiler = Tiler(space, recipe, threads)
     known = intake.take_in(mine, outcome)

@@ -2,7 +2,8 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -128,8 +129,22 @@ def _is_companion(stem: str, scans: set[str], names: set[str]) -> bool:
     return any(f"{stem[:length]}.vms" in names for length in range(1, len(stem)))
 
 
-def find_slides(paths: Iterable[Path]) -> tuple[list[FoundSlide], list[Skipped]]:
-    """Return the slides, unusable ones included, and each thing that was passed over."""
+def listed_slide(slide_id: str, path: Path) -> FoundSlide:
+    """A slide that a manifest names. A DICOM series may be named by any of its files, or by its folder."""
+    if path.suffix.lower() == ".dcm" or not path.name.lower().endswith(KNOWN_SUFFIXES):
+        with suppress(WsipipeError, OSError):  # it fails by name when it is read
+            found = find_slides([path])[0]
+            path = found[0].path if len(found) == 1 else path
+    return FoundSlide(slide_id, path)
+
+
+def find_slides(
+    paths: Iterable[Path], given_id: Callable[[Path], str | None] = lambda _: None
+) -> tuple[list[FoundSlide], list[Skipped]]:
+    """Return the slides, unusable ones included, and each thing that was passed over.
+
+    A slide is named after its file, unless it has a `given_id`.
+    """
     found: dict[str, FoundSlide] = {}
     skipped: list[Skipped] = []
     clashes = []
@@ -143,13 +158,14 @@ def find_slides(paths: Iterable[Path]) -> tuple[list[FoundSlide], list[Skipped]]
             slides = _walk(path, set(), skipped)
         elif path.suffix.lower() == ".dcm":
             slides = _dicom_slides(path.parent, path)
-        for slide in slides:
+        for file in slides:
+            slide = FoundSlide(given_id(file.path) or file.slide_id, file.path)
             first = found.setdefault(slide.slide_id, slide)
             if first is not slide and first.path.resolve() != slide.path.resolve():
                 clashes.append(f"{slide.slide_id!r} is both {first.path} and {slide.path}")
     if clashes:
         raise WsipipeError(
-            f"Two slides cannot share an id: {'; '.join(clashes[:10])}. Rename or move one of each pair."
+            f"Two slides cannot share an id: {'; '.join(clashes[:10])}. Rename one of each pair, or use --manifest."
         )
     if not found:
         raise WsipipeError(

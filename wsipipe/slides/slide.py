@@ -63,6 +63,7 @@ class Slide:
         self.doubts, self.reading_version = source.doubts, source.reading_version
         self.has_icc_profile = source.read_icc_profile is not None
         self._trusted: dict[int, bool] = {}
+        self._holds_ycbcr: dict[tuple[int, int], bool | None] = {}
 
     def __repr__(self) -> str:
         resolution = f"{self.mpp:.3g} µm/px" if self.mpp else "no resolution"
@@ -96,8 +97,11 @@ class Slide:
         """Microns per level-0 pixel, if the file gives a plausible value."""
         return self.resolution.mpp
 
-    def planes(self, downsample: float) -> Iterator[Plane]:
-        """Yield the cheapest plane that is fine enough, and then the like from each finer level."""
+    def planes(self, downsample: float, *, by_wavelets: bool = False) -> Iterator[Plane]:
+        """Yield the cheapest plane that is fine enough, and then the like from each finer level.
+
+        `by_wavelets` reduces JPEG 2000 faster, to slightly other pixels than those that a slide's record has a hash of.
+        """
         limit = max(1.0, downsample * DOWNSAMPLE_TOLERANCE)
         source = self._source
         for index, level in reversed(list(enumerate(source.levels))):
@@ -107,7 +111,19 @@ class Slide:
             if self._reads_directly(index):
                 yield JpegPlane(level, reduction, source.jpeg_images[index], source.background)
             else:
-                yield RegionPlane(level, reduction, source.readers[index], source.background)
+                exact = RegionPlane(level, reduction, source.readers[index], source.background)
+                yield self._by_wavelets(index, exact) if by_wavelets else exact
+
+    def _by_wavelets(self, index: int, exact: RegionPlane) -> Plane:
+        source = self._source
+        if exact.reduction == 1 or (image := source.jpeg_2000_images.get(index)) is None:
+            return exact
+        from wsipipe.slides.reading.jpeg2000_plane import Jpeg2000Plane, holds_ycbcr
+
+        level, key = source.levels[index], (index, exact.reduction)
+        if key not in self._holds_ycbcr:
+            self._holds_ycbcr[key] = self._watchdog.read(partial(holds_ycbcr, level, image, exact))
+        return exact if (is_ycbcr := self._holds_ycbcr[key]) is None else Jpeg2000Plane(level, image, exact, is_ycbcr)
 
     def _reads_directly(self, index: int) -> bool:
         source = self._source
@@ -124,7 +140,7 @@ class Slide:
         self, coords: np.ndarray, size_level0_px: int, size_px: int, finish: Finish | None = None
     ) -> Iterator[Callable[[], Block]]:
         """Calls that read patches at about `size_px` or finer, on whole pixels and not yet resized."""
-        plane = next(self.planes(size_level0_px / size_px))
+        plane = next(self.planes(size_level0_px / size_px, by_wavelets=True))
         origins = np.rint(coords / plane.downsample).astype(np.int64)
         return self.plan_windows(plane, origins, round(size_level0_px / plane.downsample), finish)
 
@@ -146,7 +162,7 @@ class Slide:
         corners = np.asarray(coords).reshape(-1, 2)
         patches = np.empty((len(corners), side, side, 3), np.uint8)
         reads = self.plan_patches(corners, size_level0_px, side, resizer(side))
-        for block in read_blocks(reads, threads or cpu_allowance()):
+        for block in read_blocks(reads, 1 if len(corners) == 1 else threads or cpu_allowance()):
             patches[block.indices] = block.pixels
         return patches
 

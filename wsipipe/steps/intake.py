@@ -4,16 +4,18 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import starmap
 from operator import attrgetter
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from wsipipe.errors import SlideError, WsipipeError
+from wsipipe.errors import SlideError, UsageError, WsipipeError
 from wsipipe.names import name_as_text
 from wsipipe.resources import cpu_allowance
 from wsipipe.settings import PathLike, ScoreSettings, TileSettings
-from wsipipe.slides.discovery import FoundSlide, find_slides
+from wsipipe.slides.discovery import FoundSlide, find_slides, listed_slide
 from wsipipe.slides.fingerprint import Stamp, fingerprint, stamp
 from wsipipe.steps.annotation_files import AnnotationFolder
 from wsipipe.steps.context import existing
@@ -21,25 +23,21 @@ from wsipipe.user_files import Watchdog, regular_file_status
 from wsipipe.workspace.batch import for_each_slide
 from wsipipe.workspace.files import write_bytes
 from wsipipe.workspace.freshness import KnownSlide, forget_scores, guarded_locate, reconciled, stamp_all
+from wsipipe.workspace.given_ids import GivenIds
 from wsipipe.workspace.hashes import remembered_hash
 from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.outcome import Outcome
 from wsipipe.workspace.records import VARIANT_SUFFIX, SlideRecord, path_hints, read_record, read_records, write_record
 
-
-def discover(paths: Sequence[Path], outcome: Outcome) -> tuple[list[FoundSlide], list[str]]:
-    """As `find_slides`. A folder that cannot be listed is a failure, since slides may be missing for it."""
-    found, skipped = find_slides(paths)
-    for entry in skipped:
-        if entry.may_hide_slides:
-            outcome.failed[entry.path] = f"Passed over {entry}. Check its permissions and its mount."
-    return found, [str(entry) for entry in skipped if not entry.may_hide_slides]
+if TYPE_CHECKING:
+    from wsipipe.cohort.manifest import Manifest
 
 
 class Intake:
     """Builds records for slide files. Slides from `tile` join the cohort; those from other commands stay outside.
 
     A slide keeps its regions and its row of --mpp-sheet until that option is given again.
+    A manifest's columns count as those options, which overrule them.
     """
 
     def __init__(self, workspace: Workspace, settings: TileSettings | ScoreSettings) -> None:
@@ -54,6 +52,28 @@ class Intake:
             from wsipipe.cohort.slide_mpp import read_slide_mpp
 
             self._sheet_mpps = read_slide_mpp(existing(settings.mpp_sheet, "--mpp-sheet"))
+        self._manifest: Manifest | None = None
+        self._given_ids = GivenIds(workspace)
+        if settings.manifest:
+            from wsipipe.cohort.manifest import read_manifest
+
+            self._manifest = read_manifest(existing(settings.manifest, "--manifest"))
+        self._listed_mpps = self._manifest.mpps if self._manifest else None
+        self._listed_regions = self._manifest.regions if self._manifest else None
+        self._gives_mpps = bool(settings.mpp_sheet) or self._listed_mpps is not None
+        self._gives_regions = bool(settings.roi) or self._listed_regions is not None
+
+    def discover(self, paths: Sequence[Path], outcome: Outcome) -> tuple[list[FoundSlide], list[str]]:
+        """The manifest's slides or those under `paths`, and what was passed over."""
+        if bool(paths) == bool(self._manifest):
+            raise UsageError(f"Give slide files or folders, or --manifest{', but not both' * bool(paths)}.")
+        if self._manifest:
+            return sorted(starmap(listed_slide, self._manifest.paths.items())), []
+        found, skipped = find_slides(paths, self._given_ids.of)
+        for entry in skipped:
+            if entry.may_hide_slides:
+                outcome.failed[entry.path] = f"Passed over {entry}. Check its permissions and its mount."
+        return found, [str(entry) for entry in skipped if not entry.may_hide_slides]
 
     def take_in(self, found: Sequence[FoundSlide], outcome: Outcome) -> dict[str, KnownSlide]:
         """Store a record for each file that can be read, and return the slides by their files' ids."""
@@ -62,6 +82,8 @@ class Intake:
         def take(file: FoundSlide, stored: SlideRecord | None) -> KnownSlide:
             now = stamps.get(file.path) or stamp(file.path)
             record = (self._for_tiling if self._for_cohort else self._for_scoring)(file, stored, now)
+            if self._manifest and (self._for_cohort or not self._given_ids.of(file.path)):
+                self._given_ids.remember(file.path, file.slide_id)
             return KnownSlide(self._workspace, record, file.path, now)
 
         self._workspace.create()
@@ -107,7 +129,7 @@ class Intake:
 
     def _adjusted(self, own: SlideRecord) -> SlideRecord:
         """Other regions or another resolution make a slide of its own, and leave the training features alone."""
-        if not (self._regions or self._sheet_mpps or self._settings.slide_mpp):
+        if not (self._gives_regions or self._gives_mpps or self._settings.slide_mpp):
             return own
         given = self._with_options(own, own.slide_id)
         given = replace(given, sheet_mpp=given.sheet_mpp or own.sheet_mpp, regions=given.regions or own.regions)
@@ -130,11 +152,13 @@ class Intake:
         return not self._is_at(stored, path) and fingerprint(path) != stored.fingerprint
 
     def _with_options(self, record: SlideRecord, name: str) -> SlideRecord:
+        mpp = self._sheet_mpps.get(name) or (self._listed_mpps or {}).get(name)
+        regions = (self._regions and self._regions.file_of(name)) or (self._listed_regions or {}).get(name)
         return replace(
             record,
-            sheet_mpp=self._sheet_mpps.get(name) if self._settings.mpp_sheet else record.sheet_mpp,
+            sheet_mpp=mpp if self._gives_mpps else record.sheet_mpp,
             fallback_mpp=self._settings.slide_mpp or record.fallback_mpp,
-            regions=self._store_regions(self._regions.file_of(name)) if self._regions else record.regions,
+            regions=self._store_regions(regions) if self._gives_regions else record.regions,
         )
 
     def _store(self, record: SlideRecord, stored: SlideRecord | None) -> SlideRecord:
@@ -171,9 +195,9 @@ class Intake:
             outcome.name_all(
                 "Files in --roi that match none of these slides", sorted(self._regions.by_slide.keys() - names)
             )
-        else:
+        elif not self._gives_regions:
             outcome.name_all("An earlier --roi still holds", (one.slide_id for one in self._taken if one.regions))
-        if not self._settings.mpp_sheet:
+        if not self._gives_mpps:
             outcome.name_all(
                 "An earlier --mpp-sheet still holds", (one.slide_id for one in self._taken if one.sheet_mpp)
             )

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from wsipipe.encoders.catalog import ENCODERS, encoder_recipe
@@ -23,6 +24,7 @@ _TILING_FIELDS = {
     "min_tissue": "min_tissue",
     "keep_ink": "keep_ink",
     "drop_blurred": "drop_blurred",
+    "max_patches": "max_patches",
 }
 _FEATURE_KEYS = ("encoder", "weights", "precision", "icc")
 
@@ -37,6 +39,7 @@ def tiling_recipe(settings: TileSettings) -> TilingRecipe:
         min_tissue=settings.min_tissue,
         keep_ink=settings.keep_ink,
         drop_blurred=settings.drop_blurred,
+        max_patches=settings.max_patches or UNSET,
     )
 
 

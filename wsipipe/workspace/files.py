@@ -37,6 +37,14 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def discard(path: Path) -> None:
+    """As `remove`, but a folder is never seen half deleted, and a link goes without what it points to."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+    else:
+        shutil.rmtree(path.rename(_hidden_sibling(path)))
+
+
 def replace_folder(new: Path, path: Path) -> None:
     """Rename `new` to `path`, and delete what was there."""
     old = _hidden_sibling(path)

@@ -1,9 +1,11 @@
-"""Reads the feature files of CLAM, TRIDENT and STAMP, and bare PyTorch tensors."""
+"""Reads the feature files of CLAM, TRIDENT and STAMP, and bare tensors and arrays saved by PyTorch."""
 
 import pickle
+import threading
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from wsipipe.user_files import unreadable
 
 _FLOAT16 = np.finfo(np.float16)
 _STAMP_SIZE_UM, _STAMP_HISTORIC_STEP = 256.0, 224
+_allowing_arrays = threading.Lock()  # torch has one list of what is allowed, for all threads
 
 
 class ForeignFeatures(NamedTuple):
@@ -44,15 +47,31 @@ def _text(value: object) -> str:
     return "" if text == "None" else text
 
 
+def _load_tensor_or_array(path: Path) -> object:
+    import torch
+
+    load = partial(torch.load, path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    with suppress(pickle.UnpicklingError):
+        return load()
+    # TRIDENT saves a NumPy array. Its builder has one name in NumPy 1, and another in 2.
+    build = np.empty(0).__reduce__()[0]
+    builders = [(build, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")]
+    allowed: list[Any] = [*builders, np.ndarray, np.dtype, *(type(np.dtype(kind)) for kind in ("f2", "f4", "f8"))]
+    with _allowing_arrays, torch.serialization.safe_globals(allowed):
+        return load()
+
+
 def _tensor(path: Path) -> np.ndarray:
     import torch  # slow to import, and only these files need it
 
     try:
-        tensor = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
+        tensor = _load_tensor_or_array(path)
+    except (OSError, EOFError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
         raise SlideError(
             f"{path} is damaged, or holds objects that are unsafe to load. Save it with torch.save(tensor, ...)."
         ) from error
+    if isinstance(tensor, np.ndarray):
+        return tensor
     if not isinstance(tensor, torch.Tensor):
         raise SlideError(f"{path} holds a {type(tensor).__name__}. Save the [patches, features] tensor alone.")
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
@@ -91,8 +110,28 @@ def recipe_of(path: Path) -> ImportedRecipe | None:
         return ImportedRecipe("TRIDENT", _text(file["features"].attrs.get("encoder", "")), patch, width)
 
 
+def _stamp_states_microns(file: Any) -> bool:
+    """Before version 2, `tile_size` was 224 and in pixels, as the coordinates were."""
+    size, unit = file.attrs.get("tile_size"), _text(file.attrs.get("unit", ""))
+    return "tile_size_um" in file.attrs or (
+        size is not None and (unit == "um" or not (unit or size == _STAMP_HISTORIC_STEP))
+    )
+
+
+def _stamp_microns_per_unit(file: Any, coords: np.ndarray) -> float | None:
+    """None for pixels of an unknown size."""
+    if _stamp_states_microns(file):
+        return 1
+    if (size := file.attrs.get("tile_size")) is not None:
+        return _STAMP_SIZE_UM / _STAMP_HISTORIC_STEP if size == _STAMP_HISTORIC_STEP else None
+    is_on_historic_grid = round(_step(coords) or 0) == _STAMP_HISTORIC_STEP or not (coords % _STAMP_HISTORIC_STEP).any()
+    return _STAMP_SIZE_UM / _STAMP_HISTORIC_STEP if is_on_historic_grid else 1
+
+
 def _stamp_size_um(file: Any) -> float:
-    return float(file.attrs.get("tile_size_um", file.attrs.get("tile_size", _STAMP_SIZE_UM)))
+    if not _stamp_states_microns(file):
+        return _STAMP_SIZE_UM
+    return float(file.attrs.get("tile_size_um", file.attrs.get("tile_size")))
 
 
 def _step(coords: np.ndarray) -> float | None:
@@ -137,9 +176,8 @@ def read_foreign(path: Path, patches_path: Path | None) -> ForeignFeatures:
                 f"{path} has {len(features):,} patches but coords of shape {coords.shape}. Extract it again."
             )
         if "feats" in file:
-            stated = "tile_size_um" in file.attrs or "tile_size" in file.attrs
-            historic = not stated and round(_step(coords) or 0) == _STAMP_HISTORIC_STEP
-            scale = _STAMP_SIZE_UM / _STAMP_HISTORIC_STEP if historic else 1
+            if (scale := _stamp_microns_per_unit(file, coords)) is None:
+                return ForeignFeatures(features, {})
             return ForeignFeatures(features, {"coords_um": coords * scale}, patch_size_um=_stamp_size_um(file))
         size_px = (
             _text(file["coords"].attrs.get("patch_size_level0")) or _clam_patch_size(patches_path) or _step(coords)

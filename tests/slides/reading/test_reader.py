@@ -48,7 +48,7 @@ def test_level_0_pixels_equal_openslides_with_white_outside(paths, name, corners
         np.testing.assert_array_equal(patch, by_openslide(paths[name], x, y, side))
 
 
-def test_jpeg_is_read_directly_and_jpeg_2000_is_not(paths):
+def test_at_full_size_jpeg_is_read_directly_and_jpeg_2000_is_not(paths):
     direct = {name for name, path in paths.items() if isinstance(next(open_slide(path).planes(1)), JpegPlane)}
     assert direct == {"aperio", "generic", "large tiles", "sparse"}
 

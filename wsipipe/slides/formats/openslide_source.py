@@ -65,7 +65,7 @@ def detect_vendor(path: Path) -> str | None:
     return openslide.OpenSlide.detect_format(path)
 
 
-def _jpeg_images(vendor: str, images: list[TiffImage], level_count: int) -> dict[int, TiffImage]:
+def _level_images(vendor: str, images: list[TiffImage], level_count: int) -> dict[int, TiffImage]:
     """Match TIFF pages to OpenSlide's levels."""
     tiled = [image for image in images if image.page.is_tiled]
     if vendor != "aperio":
@@ -77,7 +77,7 @@ def _jpeg_images(vendor: str, images: list[TiffImage], level_count: int) -> dict
         # OpenSlide redraws coarse Aperio tiles that are missing, or that lie above missing ones.
         sparse = [index for index, image in enumerate(tiled) if not image.byte_counts.all()]
         tiled = tiled[: max(1, sparse[0])] if sparse else tiled
-    return {index: image for index, image in enumerate(tiled) if image.has_plain_jpeg_tiles}
+    return dict(enumerate(tiled))
 
 
 def open_openslide(path: Path, vendor: str, images: list[TiffImage]) -> Source:
@@ -105,7 +105,7 @@ def open_openslide(path: Path, vendor: str, images: list[TiffImage]) -> Source:
     ]
     x, y, width, height = (int(number(f"bounds-{name}")) for name in ("x", "y", "width", "height"))
     red, green, blue = bytes.fromhex(properties.get("openslide.background-color", "FFFFFF"))
-    pixels = _Pixels(path, slide)
+    pixels, by_level = _Pixels(path, slide), _level_images(vendor, images, len(levels))
     # Other vendors' first page may be a photograph, with a resolution of its own.
     by_page = stated_by_page(images[0].page) if images and vendor in DIRECT_VENDORS else ImageMetadata([])
     return Source(
@@ -118,5 +118,6 @@ def open_openslide(path: Path, vendor: str, images: list[TiffImage]) -> Source:
         # A dark fill colour would pass for tissue.
         background=(red, green, blue) if min(red, green, blue) > 127 else (255, 255, 255),
         read_icc_profile=pixels.read_icc_profile if number("icc-size") else None,
-        jpeg_images=_jpeg_images(vendor, images, len(levels)),
+        jpeg_images={index: image for index, image in by_level.items() if image.has_plain_jpeg_tiles},
+        jpeg_2000_images={index: image for index, image in by_level.items() if image.has_jpeg_2000_tiles},
     )

@@ -79,6 +79,7 @@ def stack_scenes(scenes: Sequence[Source]) -> Source:
         levels=[Level(-(-width // step), -(-height // step), step, _BLOCK_PX, _BLOCK_PX) for step in downsamples],
         readers=[partial(_read_stacked, list(zip(scenes, tops, strict=True)), step) for step in downsamples],
         jpeg_images={},
+        jpeg_2000_images={},
         doubts=(f"its {len(scenes)} scenes are stacked as one slide, starting at y = {starts}", *scenes[0].doubts),
         reading_version=2,
     )

@@ -31,6 +31,8 @@ class Source:
     read_icc_profile: Callable[[], bytes] | None = None
     # By level index: the pages whose JPEG tiles may be read directly
     jpeg_images: dict[int, TiffImage] = field(default_factory=dict)
+    # And those whose JPEG 2000 tiles may be
+    jpeg_2000_images: dict[int, TiffImage] = field(default_factory=dict)
     # What a user should know of how the file was read
     doubts: tuple[str, ...] = ()
     # Raised for a kind of file whose pixels an earlier wsipipe misread, so that only those slides are processed again

@@ -18,6 +18,7 @@ logging.getLogger("tifffile").setLevel(logging.CRITICAL)
 
 _MAGIC_NUMBERS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _MAX_SKIPPED_BYTES = 1 << 16
+_JPEG_2000 = (33003, 33004, 33005, 34712)  # compression codes
 
 
 def truncated(path: Path) -> SlideError:
@@ -58,6 +59,13 @@ class TiffImage:
             and page.photometric in (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
             and all(side % 8 == 0 for side in self.tile_px)
         )
+
+    @property
+    def has_jpeg_2000_tiles(self) -> bool:
+        """Whether the page may be decoded at a reduced size."""
+        page = self.page
+        is_rgb = (page.planarconfig, page.samplesperpixel, page.bitspersample) == (1, 3, 8)
+        return page.is_tiled and is_rgb and page.compression in _JPEG_2000
 
     @cached_property
     def _descriptor(self) -> int:

@@ -104,6 +104,9 @@ def _open_scene(path: Path, stored_levels: list[Series], stated: ImageMetadata, 
         objective_power=stated.objective_power,
         read_icc_profile=(lambda: profile) if profile else None,
         jpeg_images={} if is_mislabelled else jpeg_images,
+        jpeg_2000_images={
+            at: images[0] for at, images in enumerate(pages[: len(levels)]) if images[0].has_jpeg_2000_tiles
+        },
         doubts=(*doubts, *other_planes(plane_count)),
         reading_version=2 if is_ycbcr or (is_mislabelled and went_to_openslide) else 1,
     )

@@ -18,7 +18,7 @@ from wsipipe.steps.features.own_backbone import OwnBackbone, load_own
 from wsipipe.steps.inference.attribution import Attribution, Scorers
 from wsipipe.steps.inference.model import Model
 from wsipipe.steps.inference.subject import Subject
-from wsipipe.steps.intake import Intake, discover
+from wsipipe.steps.intake import Intake
 from wsipipe.workspace.bag_files import BagFiles
 from wsipipe.workspace.batch import in_shard
 from wsipipe.workspace.features import FeatureFile, FeatureSet
@@ -116,7 +116,8 @@ class Scoring:
         self, paths: Sequence[Path], shard: str | None, settings: ScoreSettings, outcome: Outcome
     ) -> list[Subject]:
         """Find and record the slides under `paths` that belong to `shard`."""
-        found, intake = discover(paths, outcome)[0], Intake(self.space, settings)
+        intake = Intake(self.space, settings)
+        found = intake.discover(paths, outcome)[0]
         slides = intake.take_in(in_shard(found, shard), outcome)
         intake.describe_options(found, outcome)
         return [self.stored(name, slide) for name, slide in slides.items()]

@@ -43,7 +43,8 @@ def _listed_records(space: Workspace, grids: ResultFolder[GridHeader], failed: d
 def write_cohort_page(space: Workspace, recipe: TilingRecipe, failed: dict[str, str]) -> list[SlideRecord]:
     """Return the slides on the page. One in `failed` is shown with that reason, although its results are kept."""
     grids = grid_results(space.folder(recipe))
-    title = f"Patches of {recipe.size_px} px at {recipe.mpp:g} µm/px ({recipe.side_um:g} µm) · {recipe.name}"
+    limit = f", at most {recipe.max_patches:,} a slide" if recipe.max_patches else ""
+    title = f"Patches of {recipe.size_px} px at {recipe.mpp:g} µm/px ({recipe.side_um:g} µm){limit} · {recipe.name}"
     widths = {name: ENCODERS[name].width for name in _SIZED_ENCODERS}
 
     def row_of(record: SlideRecord) -> SlideRow:

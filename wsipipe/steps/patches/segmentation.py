@@ -13,6 +13,7 @@ from wsipipe.slides.focus import MIN_SHARPNESS, sharpness
 from wsipipe.slides.grid import footprint, patches_on_tissue
 from wsipipe.slides.overview import read_tissue_overview
 from wsipipe.slides.reading.windows import read_blocks
+from wsipipe.slides.sampling import sample_in_blocks
 from wsipipe.slides.slide import Slide
 from wsipipe.slides.tissue.detection import find_tissue
 from wsipipe.slides.tissue.regions import apply_regions, outline_geojson
@@ -97,8 +98,11 @@ def segment(known: KnownSlide, recipe: TilingRecipe, slide: Slide, threads: int)
         mask = apply_regions(mask, areas, *place)
     ink = tissue.ink & ~mask
     coords = patches_on_tissue(mask, ink, *place, patch, recipe.min_tissue, MAX_PATCHES)
-    if (found := len(coords)) > MAX_PATCHES:
+    if len(coords) > MAX_PATCHES:
         raise _too_many_patches(slide)
+    if recipe.max_patches:
+        coords = sample_in_blocks(coords, patch.stride_px, recipe.max_patches)
+    found = len(coords)
     if recipe.drop_blurred:
         coords = coords[_in_focus(slide, coords, patch.size_px, recipe, threads)]
         slide.require_unchanged()
