@@ -45,7 +45,7 @@ def call(*arguments):
 def readers_folder(study, encoder, monkeypatch):
     """The files that the manual speaks of, and no workspace."""
     tiny = loading.load_backbone(encoder_recipe(encoder["encoder"]), encoder["weights"])
-    for module in ("wsipipe.encoders.loading", "wsipipe.api.encoder"):
+    for module in ("wsipipe.api.encoder", "wsipipe.encoders.loading"):  # the first imports from the second
         monkeypatch.setattr(f"{module}.load_backbone", lambda *_: tiny)
     monkeypatch.setattr("waitress.server.BaseWSGIServer.run", lambda _: None)
     Path("wsipipe.toml").write_text("[train]\nfolds = 2\n[view]\nport = 0\n[heatmap]\npicture_px = 400")

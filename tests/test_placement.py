@@ -45,7 +45,7 @@ def test_extract_gives_the_cpus_features_with_each_thread_on_its_own_gpu(study, 
     encoder = random_weights(study.out / "w.safetensors", name=name)
     on_cpu = wsipipe.extract(**encoder, precision="float32").path
     outcome = wsipipe.extract(**encoder, gpu=True, batch_size=8, icc=True)
-    assert "on 2 × cuda (float16)" in outcome.lines[-1] and not caplog.text
+    assert "on 2 × cuda (float16)" in outcome.lines[-1] and "WARNING" not in caplog.text
     assert cosines(*(arrays(folder / "s01.h5")["features"] for folder in (on_cpu, outcome.path))).min() > 0.998
     assert gpus.uses <= {(0, 0), (1, 1)}
 

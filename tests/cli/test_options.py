@@ -36,6 +36,7 @@ def inputs(study, encoder):
     for folder, name in (("roi", "s01"), ("roi", "a")):
         Path(folder).mkdir(exist_ok=True)
         Path(folder, f"{name}.geojson").write_text(shapely.to_geojson(shapely.box(256, 256, 768, 768)))
+    Path("manifest.csv").write_text("id,path\nnamed,slides/s01.svs")
     Path("mpp.csv").write_text("slide_id,mpp\ns01,0.4\na,0.4")
     rows = (
         f"s{n:02d},p{n % 6},{'ab'[n % 2]},{'xy'[n // 6]},{n % 6 + 1},1,0,h{n % 3},{'test' if n % 6 < 2 else 'train'}"
@@ -68,6 +69,8 @@ EFFECTS = {
     ("tile", "--slide-mpp"): ("tile one --slide-mpp 4", "scanned at 4 µm/px"),
     ("tile", "--mpp-sheet"): ("tile slides --mpp-sheet mpp.csv", r"Tiled again.*\(1\): s01"),
     ("tile", "--roi"): (f"{TILE} --roi roi; {TILE}", " 4 patches"),
+    ("tile", "--max-patches"): (f"{TILE} --max-patches 3", " 3 patches.*max3"),
+    ("tile", "--manifest"): ("tile --manifest manifest.csv", "under several ids.*named"),
     ("tile", "--shard"): ("tile slides --shard 0/2", "Slides: [1-9] already"),
     ("extract", "--encoder"): ("extract --encoder no_such_model", "neither listed"),
     ("extract", "--weights"): ("extract --encoder test_vit --weights w.safetensors", "does not fit"),
@@ -104,6 +107,10 @@ EFFECTS = {
     ("import", "--name"): ("import bags --name apart", "features/CLAM-apart-"),
     ("import", "--join"): ("import bags --no-join", r"For prediction only.*\(12\)"),
     ("status", "--all"): ("status --all", r"s11 +tiled +done"),
+    ("remove", "--slide"): ("remove --slide s01 --slide s02", "2 slides: s01, s02"),
+    ("remove", "--features"): ("remove --features test_resnet", "The feature set test"),
+    ("remove", "--model"): ("remove --model abmil", "The model abmil"),
+    ("remove", "--yes"): ("remove --model abmil --yes; predict slides", "has no model yet"),
     ("encoders", "--fetch"): ("encoders --fetch no_such_model", "neither listed"),
     ("predict", "--labels"): ("predict slides --labels labels.csv", "Nothing is left to evaluate"),
     ("heatmap", "--overlap"): (f"{IMPORTED} heatmap slides --workspace i --overlap 0", "--overlap needs new features"),
@@ -123,6 +130,7 @@ EFFECTS = {
             "--mpp-sheet": (f"{command} {ON_S01} --mpp-sheet mpp.csv", "s01~adjusted: .*held this patient out"),
             "--roi": (f"{command} {ON_S01} --roi roi", "s01~adjusted: .*held this patient out"),
             "--features": (f"import bags; {command} slides --features clam", "do not match the model"),
+            "--manifest": (f"{command} --manifest manifest.csv --weights w.safetensors", "named: .*held this patient"),
             "--shard": (f"{command} slides --shard 0/2", "Slides: [1-9] done"),
         }.items()
     },
@@ -158,9 +166,9 @@ def test_no_option_is_left_untested():
 def test_options_for_the_machine_reach_the_work_through_run(inputs, monkeypatch):
     seen, tune, store = {}, engine.Engine.tune, folds.BagStore
 
-    def noting_tune(self, sample, count, compile_model):
+    def noting_tune(self, sample, expected, count, compile_model):
         seen.update(compile=compile_model)
-        tune(self, sample, count, None)
+        tune(self, sample, expected, count, None)
 
     def noting_store(reader, budget_bytes, *others):
         seen.update(budget=budget_bytes, threads=torch.get_num_threads())

@@ -91,6 +91,7 @@ def test_real_weights_through_extract_with_their_revision(study):
     [
         ("made/up", {"auto_map": {"AutoModel": "code.Model"}}, "needs remote code.*never runs.*in Python"),
         ("histai/hibou-b", {"auto_map": {"AutoModel": "code.Model"}}, "needs remote code.*--encoder hibou-b"),
+        ("made/up", {"_attn_implementation": "made/kernel"}, "needs remote code"),
         ("made/up", {"model_type": "bert"}, "no vision model"),
         ("made/up", {"model_type": "unheard-of"}, "no vision model"),
         ("made/up", {"num_hidden_layers": 3}, "does not fit.*lacks"),

@@ -64,10 +64,8 @@ class Repository(NamedTuple):
 
     def _explained(self, error: Exception) -> WsipipeError:
         cache, page = huggingface_hub.constants.HF_HUB_CACHE, f"https://huggingface.co/{self.repo}"
-        # The library reports any failed first request, a refusal included, as a file that is not in the cache.
-        was_never_begun = isinstance(error, errors.LocalEntryNotFoundError)
-        cause = (error.__cause__ or error) if was_never_begun else error
-        status, detail = getattr(getattr(cause, "response", None), "status_code", None), str(cause).partition("\n")[0]
+        cause = _cause(error)
+        status, detail = _status(cause), str(cause).partition("\n")[0]
         if isinstance(cause, errors.HFValidationError):
             return UsageError(f"{self.encoder_name!r} names no repository. Write it as hf:OWNER/NAME.")
         if isinstance(cause, errors.GatedRepoError):
@@ -90,7 +88,7 @@ class Repository(NamedTuple):
             return WsipipeError(
                 f"{self.repo} cannot be stored in {cache} ({cause.strerror}). Set HF_HOME to another folder."
             )
-        if was_never_begun or status:
+        if isinstance(error, errors.LocalEntryNotFoundError) or status:
             return WsipipeError(
                 f"The files of {self.encoder_name} ({self.repo}) are not in {cache} and could not be downloaded "
                 f"({detail}). Run `wsipipe encoders --fetch {self.encoder_name}` on a machine with a network and the "
@@ -100,8 +98,17 @@ class Repository(NamedTuple):
 
 
 def _is_absent(error: Exception) -> bool:
-    is_missing = isinstance(error, errors.EntryNotFoundError | errors.RevisionNotFoundError)
-    return is_missing and not isinstance(error, errors.LocalEntryNotFoundError)
+    """A mirror may say only 404."""
+    return _status(_cause(error)) == 404 and not isinstance(error, errors.RepositoryNotFoundError)
+
+
+def _cause(error: Exception) -> BaseException:
+    """The library reports any failed first request, a refusal included, as a file that is not in the cache."""
+    return (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def revision_of(path: Path) -> str:

@@ -1,6 +1,7 @@
 """Builds `hf:OWNER/NAME`: a vision model of the transformers library. Code from its repository is never run."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +24,7 @@ from wsipipe.recipes import EncoderRecipe
 _CONFIG, _PROCESSOR = "config.json", "preprocessor_config.json"
 _CLASS_TOKENS = ("cls_token", "class_embedding")
 _PROBE_PX = 224
+_KERNEL_OF_A_REPOSITORY = re.compile(r'implementation\w*": [^,]*/')  # transformers would download and run it
 
 
 class TransformersNetwork(nn.Module):
@@ -60,7 +62,8 @@ def _require_built_in(recipe: EncoderRecipe, config_path: Path) -> None:
     repo = _repository(recipe).repo
     rows = [name for name, row in ENCODERS.items() if (row.recipe.hub_repo or "").lower() == repo.lower()]
     # Such a model may borrow a built-in type's name, and would then load without its own layers.
-    if any(name.startswith("AutoModel") for name in stated.get("auto_map", ())):
+    has_own_class = any(name.startswith("AutoModel") for name in stated.get("auto_map", ()))
+    if has_own_class or _KERNEL_OF_A_REPOSITORY.search(json.dumps(stated)):
         remedy = f"Use --encoder {rows[0]}" if rows else "Build it yourself in Python, and pass it as encoder="
         raise WsipipeError(f"{repo} needs remote code from its repository, which wsipipe never runs. {remedy}.")
     if "model_type" not in stated:
