@@ -1,6 +1,8 @@
 """A cohort's bags, held in memory as far as a budget allows."""
 
+import itertools
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import numpy as np
@@ -12,6 +14,7 @@ from wsipipe.mil.config import Hyperparameters, resolve
 from wsipipe.mil.layers import mean_patch
 from wsipipe.mil.memory import release_freed_memory, working_bytes
 from wsipipe.mil.unusual import Atypical, atypical_rows
+from wsipipe.resources import run_ahead
 
 _GPU_SHARE = 0.6
 
@@ -80,13 +83,24 @@ class BagStore:
         """Return a bag, or its ascending `rows`, on the device and in the stored precision."""
         bag = self._kept.get(index)
         if bag is None:
-            fits = self.sizes[index] * self.width * torch.float32.itemsize <= max(self._room.values())
-            if rows is not None and not fits:
+            if rows is not None and not self._would_fit(index):
                 return to_device(torch.from_numpy(self._reader.read(index, rows.cpu().numpy())), self.device)
             bag = self._keep(index, torch.from_numpy(self._reader.read(index)))
         if rows is not None:
             bag = bag.index_select(0, to_device(rows, bag.device))
         return to_device(bag, self.device)
+
+    def fill(self, threads: int) -> None:
+        """Read as many bags as can be kept, several at a time: one thread leaves a disk and the other cores idle."""
+        with ThreadPoolExecutor(threads) as pool:
+            wanted = itertools.takewhile(self._would_fit, range(len(self.sizes)))
+            for index, reading in run_ahead(
+                ((index, pool.submit(self._reader.read, index)) for index in wanted), threads
+            ):
+                self._keep(index, torch.from_numpy(reading.result()))
+
+    def _would_fit(self, index: int) -> bool:
+        return self.sizes[index] * self.width * torch.float32.itemsize <= max(self._room.values())
 
     def _mean(self, index: int) -> Tensor:
         if index not in self._means:

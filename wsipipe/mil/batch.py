@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -30,10 +29,10 @@ def collate(bags: Sequence[BagTensors]) -> Batch:
     return Batch(pad(patches, 0), pad(bias, -math.inf), list(map(len, patches)))
 
 
-def unpadded(patches: Tensor) -> Batch:
-    """A batch of bags [B, N, width] that are all of one size."""
+def unpadded(patches: Tensor, bias: Tensor) -> Batch:
+    """A batch of bags [B, N, width] that are all of one size. A bag's biases [B, N] are shifted to weigh N in all."""
     bag_count, size, _ = patches.shape
-    return Batch(patches, torch.zeros(bag_count, size, device=patches.device), [size] * bag_count)
+    return Batch(patches, bias.log_softmax(1) + math.log(size), [size] * bag_count)
 
 
 def pad(tensors: list[Tensor], value: float) -> Tensor:

@@ -35,7 +35,7 @@ def test_patches_are_drawn_from_their_own_bag_by_their_shares():
     pool = Pool(patches, torch.tensor([0, 0, 1, 1, 1]), torch.tensor([0.75, 0.25, 0.5, 0, 0.5]), 2, torch.float32)
     hp = settings("mean", sampled_tiles=8)
     trainer = SampledTrainer(untrained(hp, 2), pool, context_of(background([2, 3])), hp.training, None)
-    assert trainer.sample(torch.tensor([1, 0]))[..., 0].tolist() == [[2] * 4 + [4] * 4, [0] * 6 + [1] * 2]
+    assert trainer.sample(torch.tensor([1, 0])).patches[..., 0].tolist() == [[2] * 4 + [4] * 4, [0] * 6 + [1] * 2]
 
 
 def test_the_best_cut_has_half_the_g_statistic_of_its_table():
@@ -60,3 +60,17 @@ def test_survival_contrasts_are_martingale_residuals():
     # The cumulative hazard is 1/3 from time 1, and 4/3 from time 3.
     contrasts = target_contrasts(np.array([[1.0, 1], [2, 0], [3, 1]]), "survival")
     assert contrasts[:, 1].tolist() == pytest.approx([2 / 3, -1 / 3, -1 / 3])
+
+
+def test_under_a_high_prior_a_sample_still_holds_other_patches_and_weighs_them_as_prediction_does():
+    patches = torch.zeros(1000, WIDTH + 1)  # the last value is a detector's response
+    patches[:, 0], patches[:2, -1] = 1, 1000
+    patches[:2, 1] = 1
+    pool = Pool(patches, torch.zeros(1000, dtype=torch.long), torch.full((1000,), 1e-3), 1, torch.float32)
+    hp = settings("abmil", sampled_tiles=200)
+    network = untrained(hp, 2)
+    network.detectors.filters, network.detectors.height = torch.zeros(WIDTH, 1), torch.tensor(12.0)
+    batch = SampledTrainer(network, pool, context_of(background([5])), hp.training, None).sample(torch.tensor([0]))
+    is_other = batch.patches[0, :, 1] == 0
+    assert is_other.float().mean() > 0.4
+    assert batch.bias[0].softmax(0)[is_other].sum() == pytest.approx(998 / (998 + 2 * np.exp(12)), rel=0.1)

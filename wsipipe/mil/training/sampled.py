@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from wsipipe.errors import WsipipeError
-from wsipipe.mil.batch import unpadded
+from wsipipe.mil.batch import Batch, unpadded
 from wsipipe.mil.networks.network import Network
 from wsipipe.mil.objectives import Classification, Cox, Objective, Regression
 from wsipipe.mil.options import SURVIVAL_RATE, MhimOptions, SampledOptions
@@ -25,6 +25,8 @@ from wsipipe.stats.calibration import best_shift
 _WARM_UP_SHARE = 1 / 8  # of the steps, which are left out of the average
 _NOISE_PATCHES = 8192
 _CENTRING_STEPS = 8
+# The rest of a prior is added to attention. A sample of nothing but lesion would leave attention to all else untrained.
+_MOST_DRAWN_PRIOR = 6.0
 # A diffuse signal needs slow, noisy training, or the network learns each slide's stain. A focal one does not.
 _FOCAL_RATE, _FOCAL_NOISE = 4.0, 0.5
 
@@ -46,8 +48,10 @@ class SampledTrainer:
         self._targets = self._objective.encode(targets).to(self._device)
         self._chances = self._bag_chances(targets)
         prior = pool.per_patch(network.detectors.prior) if network.detectors else torch.zeros_like(pool.shares)
+        drawn_prior = prior.clamp(max=_MOST_DRAWN_PRIOR)
         # In float64, or rounding would add up until a bag was given its neighbour's patches
-        self._patch_ladder = pool.reweighted(prior.double()).shares.cumsum(0)
+        self._patch_ladder = pool.reweighted(drawn_prior.double()).shares.cumsum(0)
+        self._biases = prior - drawn_prior
         pool.patches = pool.patches[:, : network.reducer.width]
 
         is_focal = network.detectors is not None and network.detectors.count > 0
@@ -92,33 +96,34 @@ class SampledTrainer:
             marks = (torch.randperm(count, device=self._device) + torch.rand(1, device=self._device).double()) / count
             yield from _draw(ladder, marks).split(per_step)
 
-    def sample(self, bags: Tensor) -> Tensor:
-        """Patches [len(bags), sampled_tiles, width]: one from each equal part of a bag's weight."""
+    def sample(self, bags: Tensor) -> Batch:
+        """`sampled_tiles` patches of each bag: one from each equal part of its weight."""
         size = self._options.sampled_tiles
         within_part = torch.rand(len(bags), size, device=self._device, dtype=torch.float64)
         marks = bags[:, None] + (torch.arange(size, device=self._device) + within_part) / size
-        return self._pool.patches[_draw(self._patch_ladder, marks)].to(self._pool.dtype)
+        rows = _draw(self._patch_ladder, marks)
+        return unpadded(self._pool.patches[rows].to(self._pool.dtype), self._biases[rows])
 
-    def _add_noise(self, patches: Tensor) -> Tensor:
+    def _add_noise(self, patches: Tensor) -> None:
         bag_count, size, _ = patches.shape
         looks = self._looks[torch.randint(len(self._looks), (bag_count,), device=self._device)]
         patches += (torch.randn(bag_count, 1, device=self._device) * looks).to(patches.dtype)[:, None]
         patches += functional.embedding(
             torch.randint(len(self._grain), (bag_count, size), device=self._device), self._grain
         )
-        return patches
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, torch.bfloat16, self._pool.dtype == torch.bfloat16)
 
     def _loss(self, bags: Tensor, teacher: Network, progress: float) -> Tensor:
-        patches = self._add_noise(self.sample(bags))
+        batch = self.sample(bags)
+        self._add_noise(batch.patches)
         with self._autocast():
             if self._mhim:
-                taught = teacher(unpadded(patches))
+                taught = teacher(batch)
                 rows = surviving_rows(taught.masking_scores, self._mhim, progress)
-                patches = patches[torch.arange(len(bags), device=self._device)[:, None], rows]
-            batch = unpadded(patches)
+                kept = torch.arange(len(bags), device=self._device)[:, None], rows
+                batch = unpadded(batch.patches[kept], batch.bias[kept])
             pooled = self._network(batch)
             pooled = pooled._replace(output=pooled.output.float())
             loss = self._network.aggregator.loss(pooled, batch, self._objective, self._targets[bags]).mean()
@@ -169,7 +174,7 @@ class SampledTrainer:
             return
         steps = list(itertools.islice(self._bags_of_each_step(), _CENTRING_STEPS))
         with self._autocast():
-            outputs = torch.cat([network(unpadded(self.sample(bags))).output for bags in steps]).float()
+            outputs = torch.cat([network(self.sample(bags)).output for bags in steps]).float()
         if drawn_log_shares is None:  # Cox's likelihood leaves the level free
             network.centre -= outputs.mean()
         else:  # without the noise every bag's deviation is lower, which shifts all logits

@@ -27,6 +27,8 @@ from wsipipe.workspace.models import FoldResult, damaged_files, fold_path
 
 log = logging.getLogger(__name__)
 
+_MOST_READERS = 4  # each holds a bag that the budget has not counted yet
+
 
 class Training:
     """All folds share one store, so that a bag is read from disk as seldom as memory allows."""
@@ -42,6 +44,7 @@ class Training:
         done = self._earlier_folds(checkpoints, finished) if checkpoints else {}
         if done:
             log.info("Reusing %d of %d folds from an earlier run.", len(done), len(folds))
+        self._store.fill(min(torch.get_num_threads(), _MOST_READERS))
         progress = Progress("Training", len(folds) - len(done), "folds")
         for index, fold in enumerate(folds):
             if index not in done:
