@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -17,6 +18,19 @@ from wsipipe.resources import run_ahead
 Tag = TypeVar("Tag")
 
 _CHECKED_PATCHES = 8  # on the host, where a large encoder takes a second for each
+
+
+@contextmanager
+def _timed_and_exact_kernels() -> Iterator[None]:
+    """With one batch shape, timing cuDNN's kernels once repays itself. TF32 would keep only 10 bits of float32."""
+    cudnn: Any = torch.backends.cudnn  # its own `flags` fails for a caller who has set `fp32_precision`
+    callers_choices = cudnn.benchmark, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.benchmark, cudnn.allow_tf32 = True, False  # the compiler reads this older flag, which sets the newer too
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = callers_choices[1] == "tf32"
+        cudnn.benchmark, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = callers_choices
 
 
 class Pipeline(Generic[Tag]):
@@ -78,8 +92,7 @@ class Pipeline(Generic[Tag]):
             return
         callers_threads, unclaimed = torch.get_num_threads(), list(self._lanes)
         pool = ThreadPoolExecutor(len(self._lanes), initializer=lambda: self._claim(*unclaimed.pop(0)))
-        # With one batch shape, timing the kernels once repays itself. TF32 would keep only 10 bits of float32.
-        with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
+        with _timed_and_exact_kernels():
             try:
                 self._tune(first)
                 self.started_s = time.perf_counter()

@@ -160,3 +160,16 @@ def test_the_default_transmil_predicts_in_work_that_is_linear_in_the_bag():
 
     network = untrained(settings("transmil")).requires_grad_(False)
     assert operations(8000) / operations(2000) == pytest.approx(4, rel=0.05)
+
+
+def test_transmil_never_uses_cudnns_attention(monkeypatch):
+    seen, attend = set(), torch.nn.functional.scaled_dot_product_attention
+
+    def noting(*arguments):
+        seen.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*arguments)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
+    for recipe in ("default", "paper"):
+        untrained(settings("transmil", recipe)).answer(torch.randn(20, WIDTH))
+    assert seen == {False}
