@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 Task = Literal["classification", "regression", "survival"]
+Grouping = Literal["patient", "site", "split"]
 
 METRIC_TITLES = {
     "auc": "AUC",
@@ -106,7 +107,7 @@ class Cohort(Struct, frozen=True):
 
 
 class Fold(Struct, frozen=True):
-    """Indices into `Cohort.bags`. Repeats and folds count from 0."""
+    """Indices into `Cohort.bags`. Repeats count from 0, and so do folds unless the user numbered them."""
 
     repeat: int
     fold: int
@@ -119,8 +120,11 @@ class Plan(Struct, frozen=True):
     """The folds of all repeats, and what they keep whole."""
 
     folds: tuple[Fold, ...]
-    grouped_by: Literal["patient", "site", "split"]
+    grouped_by: Grouping
     description: str
+    is_given: bool = False
+    # The numbers of the folds whose validation set the user chose
+    given_validation: tuple[int, ...] = ()
 
 
 class EpochRecord(Struct, frozen=True, array_like=True):

@@ -155,6 +155,9 @@ class TrainingOptions(Settings):
         default_factory=dict
     )
     folds: Annotated[int, Meta(ge=2, le=100), _help("Cross-validation folds.")] = 5
+    splits: Annotated[
+        PathLike | None, _help("Your own folds: a sheet, a model's splits.csv, or a folder of CLAM's.", "FILE|DIR")
+    ] = None
     repeats: Annotated[int, Meta(ge=1, le=100), _help("Repeats of the cross-validation.")] = 1
     seed: Annotated[Seed, _help("Seed of the folds and of training.")] = 0
     group_by: Annotated[Literal["auto", "patient", "site"], _help("What folds keep whole.")] = "auto"

@@ -91,6 +91,7 @@ EFFECTS = {
     ("train", "--name"): ("train --name other --folds 2", "Model other in"),
     ("train", "--set"): ("train --name m --set mask_high=0.1", "--set mask_high does nothing"),
     ("train", "--folds"): ("train --name m --labels split.csv --folds 3", "--folds does not go with the split"),
+    ("train", "--splits"): ("train --name m --splits wsipipe-out/models/abmil/splits.csv", "the 3 folds given in"),
     ("train", "--repeats"): ("train --name m --folds 2 --repeats 2", "mean of 4 folds"),
     ("train", "--seed"): ("train --folds 3 --set hidden=32 --set attention_width=16 --seed 4", r"seed \(0 against 4"),
     ("train", "--group-by"): ("train --name m --labels split.csv --group-by site", "puts site h0 on both sides"),

@@ -35,6 +35,7 @@ _HEADINGS = {
     ),
     "sample_id": ("samplesubmitterid", "samplessubmitterid", "sampleid", "sampleidentifier"),
     "site": ("site", "siteid", "center", "centre", "hospital", "institution"),
+    "fold": ("fold", "foldid", "cvfold", "kfold", "testfold"),
     # Of a manifest, where a file's name is its path and not its id
     "manifest_id": ("slideid", "id", "slide", "slidename", "imageid", "name"),
     "path": ("path", "slidepath", "filepath", "wsipath", "imagepath", "file", "filename", "wsi", "image", "location"),
@@ -64,6 +65,11 @@ class Sheet:
         if any(column != columns[0] for column in columns[1:]):
             raise WsipipeError(f"{self.path}: {len(columns)} different columns are named {name!r}. Keep one.")
         return columns[0] if columns else [""] * len(self.rows)
+
+    def only(self, *names: str) -> "Sheet":
+        """The same rows, with just those of these columns that it has."""
+        present = list(filter(self.has, names))
+        return replace(self, header=present, rows=list(map(list, zip(*map(self.column, present), strict=True))))
 
     def error(self, index: int, message: str) -> WsipipeError:
         """An error that names the file and the spreadsheet's number of `rows[index]`."""

@@ -1,36 +1,16 @@
 """Plans which bags each fold trains on, stops early on and is tested on."""
 
 import math
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from msgspec.structs import replace
 
-from wsipipe.cohort.groups import link
+from wsipipe.cohort.given_plan import folds_of_split_column, plan_given
+from wsipipe.cohort.strata import ATTEMPTS, Strata, hold_out_validation, site_groups, stratify
 from wsipipe.errors import UsageError, WsipipeError
-from wsipipe.results import Cohort, Fold, Plan, counted
+from wsipipe.results import Cohort, Fold, LabelledBag, Plan, counted
 from wsipipe.stats.partition import partition
-
-VALIDATION_SHARE = 0.15
-_ATTEMPTS = 20
-_SIDES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-
-
-@dataclass(frozen=True)
-class _Strata:
-    of_bag: np.ndarray
-    needed: dict[str, np.ndarray]  # a description and a mask for each kind of bag that every set must hold
-
-    def lacking(self, bags: np.ndarray) -> str | None:
-        return next((name for name, mask in self.needed.items() if not mask[bags].any()), None)
-
-    def scarcest(self, groups: np.ndarray) -> tuple[int, str]:
-        return min((len(np.unique(groups[mask])), name) for name, mask in self.needed.items())
 
 
 def plan_folds(
@@ -39,24 +19,25 @@ def plan_folds(
     repeats: int = 1,
     group_by: Literal["auto", "patient", "site"] = "auto",
     seed: int = 0,
+    earlier: tuple[Cohort, Plan] | None = None,
 ) -> Plan:
-    """Stratified cross-validation that keeps patients or sites whole, or the sheet's own split if it has one."""
+    """Stratified cross-validation that keeps patients or sites whole, or the sheet's own split if it has one.
+
+    Patients of an `earlier` plan with these settings stay in their folds.
+    """
     if repeats < 1:
         raise UsageError(f"--repeats is {repeats}. It must be 1 or more.")
-    strata = _stratify(cohort)
+    strata = stratify(cohort)
     patients = np.array([bag.group for bag in cohort.bags])
     rngs = [np.random.default_rng([abs(seed), repeat]) for repeat in range(repeats)]
     if any(bag.split for bag in cohort.bags):
-        if group_by == "site":
-            _require_whole_sites(cohort)
-            return _given_split(cohort, strata, [_sites(cohort), patients], rngs)
-        return _given_split(cohort, strata, [patients], rngs)
+        return plan_given(cohort, folds_of_split_column(cohort), repeats, group_by, seed)
     if folds < 2:
         raise UsageError(f"--folds is {folds}. Cross-validation needs 2 or more; for one split, add a split column.")
     if problem := _shortage(strata, patients, folds, "patient"):
         raise WsipipeError(f"{cohort.sheet}: {problem}")
 
-    sites = _sites(cohort)
+    sites = site_groups(cohort)
     obstacle = _site_obstacle(cohort, strata, sites, folds)
     if group_by == "site" and obstacle:
         raise WsipipeError(f"{cohort.sheet}: cannot group by site, because {obstacle}. Use --group-by patient.")
@@ -72,39 +53,67 @@ def plan_folds(
         description += f", repeated {repeats} times"
     if group_by == "auto" and obstacle and any(bag.site for bag in cohort.bags):
         description += f" (not by site, because {obstacle})"
-    return Plan(tuple(planned), "site" if by_site else "patient", description)
+    plan = Plan(tuple(planned), "site" if by_site else "patient", description)
+    if earlier and earlier[1].grouped_by == plan.grouped_by:
+        return _with_known_patients_in_place(plan, cohort, earlier, strata, groupings, seed)
+    return plan
 
 
-def without_validation(fold: Fold, cohort: Cohort) -> Fold:
-    """For a model that needs no validation set: its bags train too, unless the sheet itself set them aside."""
-    is_given = any(_SIDES.get((cohort.bags[bag].split or "").casefold()) == "val" for bag in fold.val)
-    return fold if is_given else replace(fold, train=sorted(fold.train + fold.val), val=[])
+def without_validation(fold: Fold, plan: Plan) -> Fold:
+    """For a model that needs no validation set: its bags train too, unless the user set them aside."""
+    return fold if fold.fold in plan.given_validation else replace(fold, train=sorted(fold.train + fold.val), val=[])
 
 
-def _sites(cohort: Cohort) -> np.ndarray:
-    """A number for each bag. Sites that share a patient count as one."""
-    return np.array(link([[bag.group, bag.site] if bag.site else [bag.group] for bag in cohort.bags]))
+def _earlier_folds(cohort: Cohort, earlier: tuple[Cohort, Plan], repeat: int, by_site: bool) -> np.ndarray:
+    """For each bag, the fold that tested its slide, its scan, its patient or its site; or else -1."""
+
+    def keys(bag: LabelledBag) -> list[tuple[str, str | None]]:
+        own = [*(("slide", name) for name in bag.slide_ids), *(("scan", scan) for scan in bag.fingerprints if scan)]
+        return [*own, ("patient", bag.case_id), *[("site", bag.site)] * by_site]
+
+    old_cohort, old_plan = earlier
+    tested = (
+        (fold.fold, old_cohort.bags[bag]) for fold in old_plan.folds if fold.repeat == repeat for bag in fold.test
+    )
+    known = {key: fold for fold, bag in tested for key in keys(bag)}
+    return np.array([next((known[key] for key in keys(bag) if key in known), -1) for bag in cohort.bags])
 
 
-def _stratify(cohort: Cohort) -> _Strata:
-    target = cohort.target
-    values = np.array([bag.value for bag in cohort.bags])
-    if target.task == "survival":
-        events = np.array([bag.event for bag in cohort.bags])
-        return _Strata(events * (1 + (values > np.median(values))), {"with an event": events})
-    if values.min() == values.max():
-        raise WsipipeError(
-            f"{cohort.sheet}: all {counted(len(values), 'usable example')} have the same {target.column}, so there is "
-            "nothing to learn. Check --target, and that the other slides have features."
-        )
-    if target.task == "regression":
-        bins = np.clip(len({bag.group for bag in cohort.bags}) // 10, 1, 4)  # quartiles, or fewer in a small cohort
-        ranges = np.searchsorted(np.quantile(values, np.arange(1, bins) / bins), values)
-        return _Strata(ranges, {"with a value": np.ones(len(values), dtype=bool)})
-    return _Strata(values, {f"of class {name!r}": values == index for index, name in enumerate(target.classes)})
+def _with_known_patients_in_place(
+    fresh: Plan, cohort: Cohort, earlier: tuple[Cohort, Plan], strata: Strata, groupings: list[np.ndarray], seed: int
+) -> Plan:
+    """New patients go where they are most needed. If that leaves a fold unusable, the `fresh` plan stands."""
+    fold_count, planned = fresh.folds[-1].fold + 1, []
+    for repeat in range(fresh.folds[-1].repeat + 1):
+        placed = _earlier_folds(cohort, earlier, repeat, by_site=fresh.grouped_by == "site")
+        rng = np.random.default_rng([abs(seed), repeat])
+        parts = partition(groupings[0], strata.of_bag, [1 / fold_count] * fold_count, rng, placed)
+        # Seeded anew, so that the next run, in which every patient is known, gives the very same plan
+        folds = _folds_of(parts, fold_count, strata, groupings, repeat, np.random.default_rng([abs(seed), repeat, 1]))
+        if folds is None or (placed < 0).all():
+            return fresh
+        planned += folds
+    if [fold.test for fold in planned] == [fold.test for fold in fresh.folds]:
+        return fresh
+    description = f"{fresh.description}, in which patients kept the folds of an earlier run"
+    return replace(fresh, folds=tuple(planned), description=description)
 
 
-def _shortage(strata: _Strata, groups: np.ndarray, folds: int, unit: str) -> str | None:
+def _folds_of(
+    parts: np.ndarray, count: int, strata: Strata, groupings: list[np.ndarray], repeat: int, rng: np.random.Generator
+) -> list[Fold] | None:
+    """Each tests one of the `parts`. None if one would lack a test, a training or a validation set."""
+    planned = []
+    for fold in range(count):
+        test = np.flatnonzero(parts == fold)
+        inner = hold_out_validation(np.flatnonzero(parts != fold), strata, groupings, rng)
+        if inner is None or not len(test):
+            return None
+        planned.append(Fold(repeat, fold, inner[0].tolist(), inner[1].tolist(), test.tolist()))
+    return planned
+
+
+def _shortage(strata: Strata, groups: np.ndarray, folds: int, unit: str) -> str | None:
     count, kind = strata.scarcest(groups)
     if count >= folds and count - math.ceil(count / folds) >= 2:
         return None
@@ -114,7 +123,7 @@ def _shortage(strata: _Strata, groups: np.ndarray, folds: int, unit: str) -> str
     return f"{found}, which does not suit {folds} folds. The largest usable count is --folds {count}."
 
 
-def _site_obstacle(cohort: Cohort, strata: _Strata, sites: np.ndarray, folds: int) -> str | None:
+def _site_obstacle(cohort: Cohort, strata: Strata, sites: np.ndarray, folds: int) -> str | None:
     if unknown := sum(len(bag.slide_ids) for bag in cohort.bags if not bag.site):
         return f"the site is unknown for {counted(unknown, 'slide')}"
     count, kind = strata.scarcest(sites)
@@ -125,89 +134,13 @@ def _site_obstacle(cohort: Cohort, strata: _Strata, sites: np.ndarray, folds: in
 
 
 def _cross_validate(
-    cohort: Cohort, strata: _Strata, groupings: list[np.ndarray], folds: int, repeat: int, rng: np.random.Generator
+    cohort: Cohort, strata: Strata, groupings: list[np.ndarray], folds: int, repeat: int, rng: np.random.Generator
 ) -> list[Fold]:
-    for _ in range(_ATTEMPTS):
+    for _ in range(ATTEMPTS):
         parts = partition(groupings[0], strata.of_bag, [1 / folds] * folds, rng)
-        planned = []
-        for fold in range(folds):
-            test = np.flatnonzero(parts == fold)
-            inner = _hold_out_validation(np.flatnonzero(parts != fold), strata, groupings, rng)
-            if inner is None or not len(test):
-                break
-            planned.append(Fold(repeat, fold, inner[0].tolist(), inner[1].tolist(), test.tolist()))
-        else:
+        if planned := _folds_of(parts, folds, strata, groupings, repeat, rng):
             return planned
     raise WsipipeError(
         f"{cohort.sheet}: there are too few patients {strata.scarcest(groupings[-1])[1]} to give each of {folds} folds "
         "a training and a validation set. Add patients, change --folds, or use --group-by patient."
     )
-
-
-def _hold_out_validation(
-    bags: np.ndarray, strata: _Strata, groupings: list[np.ndarray], rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """Whole sites where they make a set of about the right size and mix, else whole patients."""
-    if strata.lacking(bags):
-        return None
-    for groups in groupings:
-        for _ in range(_ATTEMPTS):
-            in_val = partition(groups[bags], strata.of_bag[bags], [1 - VALIDATION_SHARE, VALIDATION_SHARE], rng) == 1
-            train, val = bags[~in_val], bags[in_val]
-            if strata.lacking(train) or strata.lacking(val):
-                continue
-            shares = [mask[val].sum() / mask[bags].sum() / VALIDATION_SHARE for mask in strata.needed.values()]
-            if groups is groupings[-1] or all(0.6 <= share <= 1.6 for share in shares):
-                return train, val
-    return None
-
-
-def _require_whole_sites(cohort: Cohort) -> None:
-    is_tested: dict[str | None, bool] = {}
-    for bag, side in zip(cohort.bags, _read_sides(cohort), strict=True):
-        if not bag.site or is_tested.setdefault(bag.site, side == "test") != (side == "test"):
-            problem = f"puts site {bag.site} on both sides" if bag.site else f"has no site for {bag.name}"
-            raise WsipipeError(f"{cohort.sheet}: the split column {problem}. Change it, or leave out --group-by site.")
-
-
-def _given_split(cohort: Cohort, strata: _Strata, groupings: list[np.ndarray], rngs: list[np.random.Generator]) -> Plan:
-    sides = _read_sides(cohort)
-    train, val, test = (np.flatnonzero(sides == side) for side in ("train", "val", "test"))
-    if not len(test):
-        raise WsipipeError(f"{cohort.sheet}: no usable slide has split 'test'. Mark some, or remove the column.")
-    for side, bags in {"train": train, "val": val if len(val) else train}.items():
-        if kind := strata.lacking(bags):
-            raise WsipipeError(f"{cohort.sheet}: the {side} rows have no patient {kind}. Change the split column.")
-    planned = []
-    for repeat, rng in enumerate(rngs):
-        inner = (train, val) if len(val) else _hold_out_validation(train, strata, groupings, rng)
-        if inner is None:
-            raise WsipipeError(
-                f"{cohort.sheet}: the train rows have too few patients to set some aside for validation. "
-                "Every class needs two. Add patients, or mark some rows 'val'."
-            )
-        planned.append(Fold(repeat, 0, inner[0].tolist(), inner[1].tolist(), test.tolist()))
-    repeated = f", repeated {len(rngs)} times" if len(rngs) > 1 else ""
-    return Plan(tuple(planned), "split", f"the train and test sets of the sheet's split column{repeated}")
-
-
-def _read_sides(cohort: Cohort) -> np.ndarray:
-    sides = []
-    first_of_group: dict[int, int] = {}
-    for index, bag in enumerate(cohort.bags):
-        side = _SIDES.get((bag.split or "").casefold())
-        if side is None:
-            raise WsipipeError(
-                f"{cohort.sheet}: the split of {bag.name} is {bag.split or 'blank'}. "
-                "Write train, val or test, or remove the split column to cross-validate."
-            )
-        sides.append(side)
-        first = first_of_group.setdefault(bag.group, index)
-        if sides[first] != side:
-            other = cohort.bags[first]
-            tie = f"belong to patient {bag.case_id}" if bag.case_id == other.case_id else "share a patient or a scan"
-            raise WsipipeError(
-                f"{cohort.sheet}: {other.name} is in {sides[first]} and {bag.name} is in {side}, but both {tie}. "
-                "Put them on one side."
-            )
-    return np.array(sides)

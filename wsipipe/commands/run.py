@@ -24,7 +24,8 @@ from wsipipe.steps.context import (
     command,
     require_gpu,
 )
-from wsipipe.steps.crossval.study import asked_hyperparameters, idle_settings, label_and_split, model_name
+from wsipipe.steps.crossval.cohort_and_folds import label_and_split
+from wsipipe.steps.crossval.study import asked_hyperparameters, idle_settings, model_name
 from wsipipe.steps.labelling import find_sheet
 from wsipipe.workspace.features import Obstacle
 from wsipipe.workspace.layout import Workspace

@@ -22,7 +22,7 @@ def describe(cohort: Cohort, repeats: Sequence[ScoredRows]) -> Details:
     """The task's curves and worst errors, from each repeat's held-out rows."""
     if cohort.target.task == "classification":
         return _classification(cohort, repeats)
-    return (_regression if cohort.target.task == "regression" else _survival)(cohort, repeats[0])
+    return (_regression if cohort.target.task == "regression" else _survival)(cohort, repeats[0].once_each())
 
 
 def _curve(name: str, *series: np.ndarray) -> Curve:
@@ -40,7 +40,7 @@ def _worst(cohort: Cohort, rows: ScoredRows, sizes: np.ndarray, labels: list[str
 
 
 def _classification(cohort: Cohort, repeats: Sequence[ScoredRows]) -> Details:
-    classes, rows = cohort.target.classes, repeats[0]
+    classes, rows = cohort.target.classes, repeats[0].once_each()
     labels, calls = rows.value.astype(int), decide(rows.scores, rows.class_shares)
     confusion = np.zeros((len(classes), len(classes)), dtype=int)
     np.add.at(confusion, (labels, calls), 1)

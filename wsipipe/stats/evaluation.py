@@ -67,7 +67,7 @@ def _metric_set(task: Task, repeats: Sequence[ScoredRows]) -> MetricSet:
         metric: fold_mean(by_fold, len(repeats), scale_of(task, metric, repeats[0]), chance_of(metric, repeats[0]))
         for metric, by_fold in results.items()
     }
-    return MetricSet(len(repeats[0]), estimates)
+    return MetricSet(len(repeats[0].once_each()), estimates)
 
 
 def _incomplete_folds(cohort: Cohort, parts: list[FoldMetrics], folds: list[ScoredRows]) -> list[str]:

@@ -27,6 +27,10 @@ class ScoredRows:
     def __getitem__(self, rows: np.ndarray) -> "ScoredRows":
         return ScoredRows(*(getattr(self, field.name)[rows] for field in fields(self)))
 
+    def once_each(self) -> "ScoredRows":
+        """Each bag's first row. Given folds may test a bag several times, and counts must not."""
+        return self[np.sort(np.unique(self.bag, return_index=True)[1])]
+
     def fold_members(self) -> list[np.ndarray]:
         """The rows of each fold."""
         return [np.flatnonzero(self.fold == fold) for fold in np.unique(self.fold)]
@@ -55,15 +59,16 @@ def by_repeat(cohort: Cohort, held_out: Sequence[HeldOut]) -> list[ScoredRows]:
                 f"The model gave no finite score for {cohort.bags[broken[0]].name}. "
                 "Check that slide's features, or train with a lower learning rate."
             )
-        repeats.append(rows[np.argsort(indices)])
+        repeats.append(rows[np.argsort(indices, kind="stable")])
     return repeats
 
 
 def by_patient(cohort: Cohort, rows: ScoredRows) -> tuple[ScoredRows, int]:
     """Mean scores of the patients whose slides agree in label, and the number of patients whose slides do not."""
     cases = [cohort.bags[index].case_id for index in rows.bag]
-    _, first, patient = np.unique(cases, return_index=True, return_inverse=True)
+    in_fold = np.unique(cases, return_inverse=True)[1] * (rows.fold.max() + 1) + rows.fold
+    _, first, patient = np.unique(in_fold, return_index=True, return_inverse=True)
     differs = (rows.value != rows.value[first][patient]) | (rows.event != rows.event[first][patient])
     agrees = np.bincount(patient, differs) == 0
     means = np.stack([np.bincount(patient, column) for column in rows.scores.T], 1) / np.bincount(patient)[:, None]
-    return replace(rows[first], scores=means)[agrees], int((~agrees).sum())
+    return replace(rows[first], scores=means)[agrees], len({cases[row] for row in first[~agrees]})

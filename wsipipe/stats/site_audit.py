@@ -40,11 +40,10 @@ def audit_sites(
         return None
     task = cohort.target.task
     repeats = by_repeat(cohort, held_out)
-    row_of_bag = {bag: row for row, bag in enumerate(repeats[0].bag.tolist())}
     site_rows = []
     for site, indices in sorted(indices_by_site.items(), key=lambda item: (-len(item[1]), item[0])):
         bags = [cohort.bags[index] for index in indices]
-        tested = np.array([row_of_bag[index] for index in indices if index in row_of_bag])
+        tested = np.flatnonzero(np.isin(repeats[0].bag, indices))
         results = _metrics_of_site(task, [rows[tested] for rows in repeats]) if len(tested) else {}
         shown = {name: results.get(name) for name in _SITE_METRICS[task]}
         site_rows.append(SiteRow(site, len({bag.case_id for bag in bags}), _labels(cohort, bags), shown))

@@ -70,9 +70,9 @@ def held_out_rows(cohort: Cohort, held_out: Sequence[HeldOut]) -> list[Row]:
 
 
 def split_rows(cohort: Cohort, plan: Plan) -> list[Row]:
-    """One row for each slide and repeat: the fold that tests it, and its part in every fold."""
+    """One row for each slide and repeat: the first fold that tests it, and its part in every fold."""
     repeated = any(fold.repeat for fold in plan.folds)
-    tested_in = {(fold.repeat, index): fold.fold for fold in plan.folds for index in fold.test}
+    tested_in = {(fold.repeat, index): fold.fold for fold in reversed(plan.folds) for index in fold.test}
     sides: dict[tuple[int, int], Row] = {}
     for fold in plan.folds:
         for side, indices in {"train": fold.train, "val": fold.val, "test": fold.test}.items():

@@ -41,6 +41,8 @@ class TrainingRecipe(Struct, frozen=True):
     pool_patients: bool
     # The name of a user's own class. It is never imported.
     aggregator: str = ""
+    # The name of --splits
+    splits: str = ""
 
 
 class FoldResult(Stored, frozen=True):

@@ -103,7 +103,7 @@ class Training:
 
     def _linear_baseline(self, fold: Fold) -> HeldOut:
         """What `--model linear` gives on this fold."""
-        cohort, fold = self._study.cohort, without_validation(fold, self._study.cohort)
+        cohort, fold = self._study.cohort, without_validation(fold, self._study.plan)
         fitted = fit_linear(self._store.means(fold.train), self._targets[fold.train], cohort.target.task)
         return self._evaluate(fold, lambda bags: fitted.outputs(self._store.means(bags)), has_learnt_shares=False)[1]
 

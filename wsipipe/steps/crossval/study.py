@@ -4,26 +4,26 @@ import math
 import re
 import uuid
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from wsipipe.cohort.labels import NO_FEATURES, load_cohort
-from wsipipe.cohort.matching import NO_ROW
-from wsipipe.cohort.splits import plan_folds, without_validation
-from wsipipe.diagnoses import is_benign
+from wsipipe.cohort.splits import without_validation
 from wsipipe.errors import UsageError, WsipipeError
 from wsipipe.mil.config import CUSTOM, TRAINING_VERSION, Hyperparameters, from_blended, resolve, unused
 from wsipipe.mil.memory import within_budget
+from wsipipe.names import name_as_text
 from wsipipe.recipes import digest, same_weights
 from wsipipe.resources import cpu_allowance, memory_allowance_bytes
-from wsipipe.results import Cohort, Plan, Target, counted
+from wsipipe.results import Cohort, Plan
 from wsipipe.settings import AggregatorClass, Config, TrainSettings
+from wsipipe.steps.crossval.cohort_and_folds import FOR_PREDICTION, label_and_split, predecessor_of
 from wsipipe.steps.labelling import find_sheet, target_of
 from wsipipe.steps.selection import choose_features, extract_command
 from wsipipe.workspace.copies import identities
-from wsipipe.workspace.features import NOT_EXTRACTED, FeatureAccount, FeatureFile, FeatureSet, Obstacle, features_key
+from wsipipe.workspace.features import FeatureAccount, FeatureFile, FeatureSet, Obstacle, features_key
 from wsipipe.workspace.freshness import check_slides
 from wsipipe.workspace.headers import FeatureHeader
 from wsipipe.workspace.layout import Workspace
@@ -32,10 +32,8 @@ from wsipipe.workspace.models import (
     ModelCard,
     TrainingRecipe,
 )
-from wsipipe.workspace.outcome import Outcome, some_of
+from wsipipe.workspace.outcome import Outcome
 from wsipipe.workspace.records import SlideRecord, cohort_records
-
-_FOR_PREDICTION = "imported for prediction; import it with --join to train on it"
 
 
 class Study(NamedTuple):
@@ -59,46 +57,6 @@ def memory_budget_bytes(settings: TrainSettings) -> int:
     return int(settings.memory_gb * 1e9) if settings.memory_gb else memory_allowance_bytes() // 2
 
 
-def _keeps_its_positive_class(target: Target, earlier_classes: tuple[str, ...]) -> bool:
-    """A better guess must not flip a stored model, unless that one took the benign class for the positive one."""
-    is_flipped = len(earlier_classes) == 2 and target.classes == earlier_classes[::-1]
-    return is_flipped and target.positive is None and not is_benign(earlier_classes[1])
-
-
-def label_and_split(
-    sheet: Path,
-    settings: TrainSettings,
-    fingerprints: Mapping[str, str],
-    obstacles: Mapping[str, Obstacle],
-    remedy: str = "",
-    earlier_classes: tuple[str, ...] = (),
-) -> tuple[Cohort, Plan]:
-    """`remedy` is the command that makes missing features."""
-    reasons = {slide_id: obstacle.reason for slide_id, obstacle in obstacles.items()}
-    cohort = load_cohort(sheet, target_of(settings), fingerprints, reasons, pool_patients=settings.pool_patients)
-    if _keeps_its_positive_class(cohort.target, earlier_classes):
-        target = msgspec.structs.replace(cohort.target, classes=earlier_classes)
-        cohort = load_cohort(sheet, target, fingerprints, reasons, pool_patients=settings.pool_patients)
-    waiting = [
-        left.name if left.detail == NOT_EXTRACTED else f"{left.name} ({left.detail})"
-        for left in cohort.exclusions
-        if left.reason == NO_FEATURES and obstacles[left.name].is_waiting
-    ]
-    if waiting and not settings.skip_missing:
-        raise WsipipeError(
-            f"{sheet}: there are no features yet for {counted(len(waiting), 'labelled slide')}: {some_of(waiting)}. "
-            f"Run `{remedy}`, or add --skip-missing to train without them."
-        )
-    if settings.pool_patients and all(bag.case_is_assumed for bag in cohort.bags):
-        raise UsageError(f"--pool-patients needs patients, and {sheet} names none. Add a case_id column.")
-    # Slides that were imported for prediction are no part of the study, unless its sheet labels them.
-    exclusions = (
-        left for left in cohort.exclusions if (left.reason, reasons.get(left.name)) != (NO_ROW, _FOR_PREDICTION)
-    )
-    cohort = msgspec.structs.replace(cohort, exclusions=tuple(exclusions))
-    return cohort, plan_folds(cohort, settings.folds, settings.repeats, settings.group_by, settings.seed)
-
-
 def idle_settings(
     sheet: Path,
     cohort: Cohort,
@@ -108,9 +66,12 @@ def idle_settings(
     aggregator: AggregatorClass | None = None,
 ) -> list[str]:
     """A flag that can do nothing is refused. A config file serves many runs, so its idle settings are only named."""
-    has_own_split = plan.grouped_by == "split"
+    has_own_split = plan.is_given and settings.folds != len({fold.fold for fold in plan.folds})
     if has_own_split and flags.get("folds") is not None:
-        raise UsageError(f"--folds does not go with the split column of {sheet}. Leave out one or the other.")
+        column = f"the {'split' if plan.grouped_by == 'split' else 'fold'} column of {sheet}"
+        raise UsageError(
+            f"--folds does not go with {'--splits' if settings.splits else column}. Leave out one or the other."
+        )
     idle = settings.set.keys() & unused(asked_hyperparameters(settings, aggregator), cohort.target.task)
     if (given := flags.get("set")) and given.keys() <= idle:
         raise UsageError(f"--set {', '.join(given)} does nothing in this model and task. See docs/methods.md.")
@@ -121,7 +82,7 @@ def idle_settings(
 def _training_features(features: FeatureSet, records: list[SlideRecord]) -> tuple[FeatureAccount, dict[str, str]]:
     """The cohort's features, and what each slide that has them is known by."""
     files, obstacles = features.account(records)
-    obstacles |= {name: Obstacle(_FOR_PREDICTION, False) for name, file in files.items() if not file.header.in_cohort}
+    obstacles |= {name: Obstacle(FOR_PREDICTION, False) for name, file in files.items() if not file.header.in_cohort}
     files = {name: file for name, file in files.items() if file.header.in_cohort}
     by_record = {} if features.is_imported else identities(records)
     fingerprints = {name: by_record.get(name, file.header.fingerprint) for name, file in files.items()}
@@ -148,7 +109,15 @@ def plan_study(
     remedy = extract_command(space.feature_sets()[features.recipe.name])
     was_guessed = earlier and earlier.recipe.target.positive is None
     earlier_classes = earlier.cohort.target.classes if earlier and was_guessed else ()
-    cohort, plan = label_and_split(sheet, settings, fingerprints, obstacles, remedy, earlier_classes)
+    cohort, plan = label_and_split(
+        sheet,
+        settings,
+        fingerprints,
+        obstacles,
+        remedy,
+        earlier_classes,
+        partial(predecessor_of, space, settings, earlier),
+    )
     bags = [[files[slide_id] for slide_id in bag.slide_ids] for bag in cohort.bags]
     headers = [file.header for bag in bags for file in bag]
     weights_digest = _one_weights_digest(headers, features.folder)
@@ -157,7 +126,7 @@ def plan_study(
     if affordable != asked_for:
         checking.lines.append(_memory_note(affordable))
     if not affordable.needs_validation:
-        plan = msgspec.structs.replace(plan, folds=tuple(without_validation(fold, cohort) for fold in plan.folds))
+        plan = msgspec.structs.replace(plan, folds=tuple(without_validation(fold, plan) for fold in plan.folds))
     recipe = TrainingRecipe(
         features=features.recipe,
         labels=cohort.sheet,
@@ -169,6 +138,7 @@ def plan_study(
         group_by=settings.group_by,
         pool_patients=settings.pool_patients,
         aggregator=aggregator_name(aggregator) if aggregator else "",
+        splits=name_as_text(Path(settings.splits or "").name),
     )
     inputs = features_key(header.key for header in headers)
     data_key = digest(recipe.hyperparameters, settings.seed, cohort.target, cohort.bags, plan.folds, inputs)
