@@ -42,7 +42,7 @@ def main():
     parser.add_argument("--made", type=Path, nargs="+", default=[])
     parser.add_argument("--lung", type=Path)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[100, 101, 102])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[102, 103, 104])
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -22,7 +22,7 @@ from tests.benchmarks.common import command, print_machine, row, seconds, start_
 from tests.benchmarks.train_cohorts import import_lung, import_made, import_real, main_figure, real_studies
 from tests.benchmarks.train_plain import PlainABMIL, PlainTraining, plain_figure, standardised
 
-# These, and all seeds from 100 up, played no part in choosing the defaults.
+# These, and all seeds from 102 up, played no part in choosing the defaults.
 NOT_TUNED_ON = ("brca_tp53", "lgg_idh", "lihc_survival")
 
 
@@ -100,7 +100,7 @@ def main():
         parser.add_argument(name, type=Path)
     parser.add_argument("--made", type=Path, nargs="+", default=[])
     parser.add_argument("--models", nargs="+", default=["abmil", "mhim"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[100], help="of the folds and of training")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[102, 103], help="of the folds and of training")
     parser.add_argument("--plain-epochs", type=int, default=10, help="0 leaves plain ABMIL out")
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
