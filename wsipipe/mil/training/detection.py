@@ -25,6 +25,7 @@ _SOFTNESS = 0.05  # of the soft maximum over a slide's cosines
 _WIDENING_DEVIATIONS = (2.0, 2.5)  # by round: a patch this far above the mean cosine is part of the finding
 _ERROR_TO_BEAT = 0.85  # as a share of the error without detectors
 _WHITENING_RIDGE = 1e-3
+_ALIKE = 0.8  # the cosine above which two widened directions are one finding
 # A low prior keeps a finding's share of the tissue readable, and a high one lets two patches outweigh thousands.
 _HEIGHTS, _HEIGHT_SLACK = (3, 6, 12), 1.3  # the lowest is taken whose error is within this factor of the least
 
@@ -98,6 +99,7 @@ class _Search:
         directions = functional.pad(seeds, (0, count - seeds.shape[1]))
         for deviations in _WIDENING_DEVIATIONS:
             directions = _widened(pool, directions, self._groups[:, marked], deviations)
+        directions = _merged(directions)
         cuts = best_cuts(_presence(pool, directions), self._groups)
         typical = (_strongest(pool, directions) * cuts.is_above).sum(0) / cuts.is_above.sum(0)
         holds = (cuts.log_likelihood_ratio > _LEAST_LOG_LIKELIHOOD_RATIO) & (typical > 0)
@@ -128,6 +130,17 @@ def _cluster_centres(points: Tensor) -> Tensor:
         nearest = (points @ centres.T.to(points.dtype)).max(1).indices
         centres = functional.normalize((1e-3 * centres).index_add_(0, nearest, points.float()))  # an empty one stays
     return centres
+
+
+def _merged(directions: Tensor) -> Tensor:
+    """Those that have come to show one finding are averaged, since the strongest of many would be the noisiest."""
+    merged = []
+    while len(directions):
+        is_alike = directions @ directions[0] > _ALIKE
+        is_alike[0] = True
+        merged.append(directions[is_alike].sum(0))
+        directions = directions[~is_alike]
+    return functional.normalize(torch.stack(merged))
 
 
 def _cosines(patches: Tensor, directions: Tensor) -> Tensor:
