@@ -97,10 +97,8 @@ def _division(
 def plan_given(cohort: Cohort, given: GivenFolds, repeats: int, group_by: str, seed: int) -> Plan:
     """Folds keep the user's numbers. Each of `repeats` trains them all again, with other random numbers."""
     strata, patients = stratify(cohort), np.array([bag.group for bag in cohort.bags])
-    fold_count, own_repeats = (
-        len({position.fold for position in given.sides}),
-        sorted({position.repeat for position in given.sides}),
-    )
+    fold_count = len({position.fold for position in given.sides})
+    own_repeats = sorted({position.repeat for position in given.sides})
     where = {at: given.source + (f", fold {at.fold}" if fold_count > 1 else "") for at in sorted(given.sides)}
     sides = {at: _sides_of_bags(cohort, given.sides[at], place) for at, place in where.items()}
     shared = next((f"{where[at]} {found}" for at in where if (found := _shared_site(cohort, sides[at]))), None)
@@ -120,15 +118,17 @@ def plan_given(cohort: Cohort, given: GivenFolds, repeats: int, group_by: str, s
     if any(bags != tested[0] for bags in tested):
         raise WsipipeError(f"{given.source}: its repeats test different slides. Number them as folds instead.")
 
-    name = name_as_text(Path(given.source).name)
-    description = "the train and test sets of " + (
-        "the sheet's split column" if any(bag.split for bag in cohort.bags) and name == cohort.sheet else name
-    )
-    if fold_count > 1:
-        overlap = ", whose test sets overlap" if len(set(tested[0])) < len(tested[0]) else ""
-        description = f"the {fold_count} folds given in {name}{overlap}"
-    if folds[-1].repeat:
-        description += f", repeated {folds[-1].repeat + 1} times"
     validated = tuple(at.fold for at in where if "val" in sides[at])
     grouped_by: Grouping = "split" if fold_count == 1 else "patient" if shared else "site"
+    description = _description(cohort, given, folds, has_overlap=len(set(tested[0])) < len(tested[0]))
     return Plan(tuple(folds), grouped_by, description, is_given=True, given_validation=validated)
+
+
+def _description(cohort: Cohort, given: GivenFolds, folds: list[Fold], *, has_overlap: bool) -> str:
+    name, fold_count = name_as_text(Path(given.source).name), len({fold.fold for fold in folds})
+    repeated = f", repeated {folds[-1].repeat + 1} times" if folds[-1].repeat else ""
+    if fold_count > 1:
+        return f"the {fold_count} folds given in {name}{', whose test sets overlap' if has_overlap else ''}{repeated}"
+    is_own_column = any(bag.split for bag in cohort.bags) and name == cohort.sheet
+    source = "the sheet's split column" if is_own_column else name
+    return f"the train and test sets of {source}{repeated}"

@@ -25,13 +25,11 @@ def encoder_prefix(path: Path, tensors: State, is_own: Callable[[str], bool]) ->
     )
     most = max(matches.values(), default=0)
     prefixes = [prefix for prefix, count in matches.items() if count == most] or [""]
-    for word in _PREFERRED:
-        # A plain state dict is what its owner meant, even with an average beside it.
-        if "state_dict." not in prefixes and (preferred := [prefix for prefix in prefixes if word in prefix.lower()]):
-            prefixes = preferred
-    if "state_dict." in prefixes:
+    if "state_dict." in prefixes:  # what its owner meant, even with an average beside it
         return "state_dict."
-    if len({weights_digest(under(prefix, tensors)) for prefix in prefixes[1:] and prefixes}) > 1:
+    for word in _PREFERRED:
+        prefixes = [prefix for prefix in prefixes if word in prefix.lower()] or prefixes
+    if len(prefixes) > 1 and len({weights_digest(under(prefix, tensors)) for prefix in prefixes}) > 1:
         raise WsipipeError(
             f"{path} holds several networks that fit the encoder: {', '.join(prefix[:-1] for prefix in prefixes)}. "
             "Save the one that you want with torch.save(network.state_dict(), ...)."
