@@ -4,6 +4,8 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import h5py
@@ -14,7 +16,7 @@ from click.testing import CliRunner
 
 from tests.conftest import lesion_of
 from tests.made_slides import section, write_slide
-from tests.outputs import arrays
+from tests.outputs import arrays, table
 from wsipipe.cli.main import main
 from wsipipe.encoders import loading
 from wsipipe.encoders.catalog import encoder_recipe
@@ -24,6 +26,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Their commands need public data sets or take many minutes, so they are only parsed.
 NOT_RUN = {"methods.md", "training-results.md", "performance.md"}
+ON_MADE_FEATURES = ROOT / "docs/publishing.md"
 
 
 def blocks(page, language):
@@ -70,7 +73,11 @@ def readers_folder(study, encoder, monkeypatch):
 @pytest.mark.usefixtures("readers_folder")
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if page.name not in NOT_RUN and (commands(page) or blocks(page, "python"))],
+    [
+        page
+        for page in PAGES
+        if page.name not in {*NOT_RUN, ON_MADE_FEATURES.name} and (commands(page) or blocks(page, "python"))
+    ],
     ids=lambda page: page.name,
 )
 def test_a_pages_commands_and_examples_run(page):
@@ -80,6 +87,16 @@ def test_a_pages_commands_and_examples_run(page):
     for step in steps:
         call(*step)
     exec("\n".join(blocks(page, "python")), {})
+
+
+def test_the_tutorial_goes_from_features_to_a_released_model(here):
+    script, folder = re.search(r"^python (\S+) (\S+)", ON_MADE_FEATURES.read_text("utf-8"), re.MULTILINE).groups()
+    subprocess.run([sys.executable, ROOT / script, folder], check=True)
+    Path("wsipipe.toml").write_text("[train]\nfolds = 2\n[train.set]\nmin_steps = 40\nepochs = 2")
+    for step in commands(ON_MADE_FEATURES):
+        call(*step)
+    ours, theirs = table("wsipipe-out/predictions/recurrence.csv"), table("theirs/predictions/release.csv")
+    assert ours == theirs and len(ours) == 75
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

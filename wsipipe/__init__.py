@@ -18,6 +18,8 @@ _NAMES_BY_MODULE = {
     "api.encoder": ["Encoder", "load_encoder"],
     "api.features": ["Bag", "Bags", "open_features"],
     "api.models": ["load_model"],
+    "commands.compare": ["compare"],
+    "commands.export": ["export"],
     "commands.demo": ["demo"],
     "commands.extract": ["extract"],
     "commands.heatmap": ["heatmap"],
@@ -50,7 +52,9 @@ if TYPE_CHECKING:
     from wsipipe.api.features import Bags as Bags
     from wsipipe.api.features import open_features as open_features
     from wsipipe.api.models import load_model as load_model
+    from wsipipe.commands.compare import compare as compare
     from wsipipe.commands.demo import demo as demo
+    from wsipipe.commands.export import export as export
     from wsipipe.commands.extract import extract as extract
     from wsipipe.commands.heatmap import heatmap as heatmap
     from wsipipe.commands.import_features import import_features as import_features

@@ -1,14 +1,24 @@
 """Cohorts, folds and their statistics as plain values: `cohort` makes them, `views` draws them, JSON stores them."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import ArrayLike
 
-Task = Literal["classification", "regression", "survival"]
+Task = Literal["classification", "ordinal", "regression", "survival"]
+CLASS_TASKS = ("classification", "ordinal")
+# A cell of a covariate: a number, a category, or a blank
+Value = float | str | None
 Grouping = Literal["patient", "site", "split"]
+
+SYNTHETIC_PREFIX = "synthetic-"  # of the demo's slide ids
+MAX_POINTS = 1000  # of a curve
+MOST_PATIENTS_FOR_CUTOFF = 500  # of a fold's risk cut-off. Each costs a read of their slides.
+INNER_FOLDS = 3  # of the cross-validation within a fold's training patients
 
 METRIC_TITLES = {
     "auc": "AUC",
@@ -26,8 +36,14 @@ METRIC_TITLES = {
     "pearson": "Pearson r",
     "spearman": "Spearman rho",
     "c_index": "C-index",
+    "quadratic_kappa": "Quadratic kappa",
 }
-MAIN_METRIC: dict[Task, str] = {"classification": "auc", "regression": "r2", "survival": "c_index"}
+MAIN_METRIC: dict[Task, str] = {
+    "classification": "auc",
+    "ordinal": "quadratic_kappa",
+    "regression": "r2",
+    "survival": "c_index",
+}
 
 
 def format_number(value: float | None) -> str:
@@ -44,14 +60,27 @@ def format_p_value(value: float | None) -> str:
     return "p < 0.001" if value < 0.001 else f"p = {value:.3f}"
 
 
-def decide(probabilities: Sequence[float] | np.ndarray, class_shares: Sequence[float] | np.ndarray) -> np.ndarray:
-    """The class whose probability most exceeds its share of the training set. This maximises balanced accuracy."""
-    return np.divide(probabilities, class_shares).argmax(-1)
+def decide(probabilities: ArrayLike, class_shares: ArrayLike, task: Task = "classification") -> np.ndarray:
+    """The class whose probability most exceeds its share of the training set. This maximises balanced accuracy.
+
+    Of ordered classes it is the median of those ratios, which is seldom far off. Two classes' shares may have been
+    replaced by (1 - threshold, threshold).
+    """
+    ratios = np.divide(probabilities, class_shares)
+    if task != "ordinal":
+        return ratios.argmax(-1)
+    running = ratios.cumsum(-1)
+    return (running < running[..., -1:] / 2).sum(-1)
 
 
 def counted(count: int, noun: str) -> str:
     """Such as "1 slide" or "1,200 slides"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def natural_order(name: str) -> str:
+    """A sort key that puts G2 before G10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
 class Target(Struct, frozen=True):
@@ -63,6 +92,11 @@ class Target(Struct, frozen=True):
     censored: str | None = None
     positive: str | None = None
     classes: tuple[str, ...] = ()  # filled in from the sheet when empty; of two classes, the second is positive
+
+    @property
+    def is_binary(self) -> bool:
+        """Whether there is a positive class, and a threshold for it."""
+        return self.task == "classification" and len(self.classes) == 2
 
 
 class LabelledBag(Struct, frozen=True):
@@ -88,6 +122,15 @@ class Exclusion(Struct, frozen=True):
     detail: str = ""
 
 
+class CohortCount(NamedTuple):
+    """The size of a cohort, or of its part with one class or outcome."""
+
+    title: str
+    slides: int
+    patients: int
+    sites: int
+
+
 class Cohort(Struct, frozen=True):
     """The labelled bags of a study. With `pooled`, each bag is a patient."""
 
@@ -99,11 +142,38 @@ class Cohort(Struct, frozen=True):
     pooled: bool = False
     # The case_id of each row that gave no bag, by the row's slide id. None if the sheet labels patients, not slides.
     spare_rows: dict[str, str] | None = {}
+    # The headings that the user gave for "slide_id", "case_id" and "site"
+    headings: dict[str, str] = {}
+    # By column, and then by bag
+    covariates: dict[str, dict[str, Value]] = {}
+    subgroups: dict[str, dict[str, str]] = {}
 
     @property
     def slide_ids(self) -> list[str]:
         """Those of every bag, in order."""
         return [slide_id for bag in self.bags for slide_id in bag.slide_ids]
+
+    @property
+    def is_synthetic(self) -> bool:
+        """Whether it has any of the demo's slides."""
+        return any(bag.slide_ids[0].startswith(SYNTHETIC_PREFIX) for bag in self.bags)
+
+    @property
+    def counts(self) -> list[CohortCount]:
+        """For each class or outcome, and last for all."""
+        parts = [(name, [bag for bag in self.bags if bag.value == at]) for at, name in enumerate(self.target.classes)]
+        if self.target.task == "survival":
+            outcomes = (("Event", True), ("Censored", False))
+            parts = [(name, [bag for bag in self.bags if bag.event == event]) for name, event in outcomes]
+        return [
+            CohortCount(
+                title,
+                slides=sum(len(bag.slide_ids) for bag in bags),
+                patients=len({bag.case_id for bag in bags}),
+                sites=len({bag.site for bag in bags if bag.site}),
+            )
+            for title, bags in (*parts, ("All", list(self.bags)))
+        ]
 
 
 class Fold(Struct, frozen=True):
@@ -153,6 +223,15 @@ class HeldOut(Struct, frozen=True):
     class_shares: tuple[float, ...] = ()
     repeat: int = 0
     fold: int = 0
+    # The training patients' median risk. Older models have none, and a risk of 0 is their typical training patient.
+    risk_cutoff: float | None = None
+
+
+def mean_rule(folds: Sequence[HeldOut]) -> tuple[tuple[float, ...], float | None]:
+    """The class shares and the risk cut-off that go with the mean of these folds' scores."""
+    cutoffs = [fold.risk_cutoff for fold in folds if fold.risk_cutoff is not None]
+    shares = np.mean([fold.class_shares for fold in folds], axis=0).tolist()
+    return tuple(shares), float(np.mean(cutoffs)) if cutoffs else None
 
 
 class Estimate(Struct, frozen=True):
@@ -205,6 +284,23 @@ class Curve(Struct, frozen=True):
     y: list[float]
     low: list[float] = []
     high: list[float] = []
+    # The times at which patients were censored
+    marks: list[float] = []
+
+    @classmethod
+    def thinned(cls, name: str, *series: np.ndarray, marks: Sequence[float] = ()) -> "Curve":
+        """From x and y, and perhaps low and high: at most MAX_POINTS of them, to five digits."""
+        kept = np.unique(np.linspace(0, len(series[0]) - 1, MAX_POINTS).astype(int))
+        x, y, *band = ([float(f"{value:.5g}") for value in values[kept]] for values in series)
+        low, high = band or ([], [])
+        return cls(name, x, y, low, high, list(marks))
+
+
+class AtRisk(Struct, frozen=True):
+    """For each risk group, the patients who were still followed at each of the times."""
+
+    times: list[float]
+    counts: dict[str, list[int]]
 
 
 class Mistake(Struct, frozen=True):
@@ -228,6 +324,9 @@ class Details(Struct, frozen=True):
     scatter: list[Curve] = []
     kaplan_meier: list[Curve] = []
     log_rank_p: float | None = None
+    at_risk: AtRisk | None = None
+    # All of them, of which `mistakes` are the worst
+    mistake_count: int = 0
 
 
 class Evaluation(Struct, frozen=True):
@@ -306,6 +405,10 @@ class Score(Struct, frozen=True):
     # The bag's distance from the training set, as a multiple of the threshold
     novelty: float
     folds: list[int]
+    # For survival: a risk above it is high
+    risk_cutoff: float | None = None
+    # Where `scores` are from the slide and covariates together: those from "slide" and from "covariates" alone
+    alone: dict[str, list[float]] = {}
 
     @property
     def is_unlike_training(self) -> bool:

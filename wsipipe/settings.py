@@ -19,7 +19,6 @@ from wsipipe.recipes import Precision
 CONFIG_NAME = "wsipipe.toml"
 DEFAULT_WORKSPACE = "wsipipe-out"
 WORKSPACE_MARKER = ".wsipipe"
-SYNTHETIC_PREFIX = "synthetic-"  # of the demo's slide ids
 DEFAULT_MPP, DEFAULT_SIZE_PX = 0.5, 256
 
 if TYPE_CHECKING:
@@ -68,6 +67,11 @@ ManifestFile = Annotated[PathLike | None, _help("Sheet of slide_id and path, in 
 Roi = Annotated[PathLike | None, _help("Folder of regions to keep or exclude, named after their slides.", "DIR")]
 Weights = Annotated[PathLike | None, _help("The encoder's weights or checkpoint, instead of downloading them.", "FILE")]
 MovedSlides = Annotated[PathLike | None, _help("Where the slides are now, if they have moved.", "DIR")]
+# One column, or several
+Columns = str | list[str]
+Subgroups = Annotated[
+    Columns | None, _help("Report the result in each group of this column. May be repeated.", "COLUMN")
+]
 ModelName = Annotated[PathLike | None, _help("A model's name or folder.  [default: the only model]", "NAME")]
 
 
@@ -134,20 +138,48 @@ class ExtractSettings(EncodingOptions):
 
 
 @keywords
-class TrainingOptions(Settings):
+class ColumnOptions(Settings):
+    """Name a label sheet's columns, where their headings are not the usual ones."""
+
+    slide_column: Annotated[str | None, _help("The sheet's column of slide names.", "COLUMN")] = None
+    case_column: Annotated[str | None, _help("The sheet's column of patients.", "COLUMN")] = None
+    site_column: Annotated[str | None, _help("The sheet's column of hospitals.", "COLUMN")] = None
+
+    @property
+    def headings(self) -> dict[str, str]:
+        """Those that were given, by their usual names."""
+        given = {"slide_id": self.slide_column, "case_id": self.case_column, "site": self.site_column}
+        return {usual: heading for usual, heading in given.items() if heading}
+
+
+@keywords
+class TrainingOptions(ColumnOptions):
     """What `train` and `run` share."""
 
     labels: Annotated[
         PathLike | None, _help("The label sheet.  [default: labels.csv, here or beside the slides]", "FILE")
     ] = None
-    target: Annotated[str, _help("The column to predict.", "COLUMN")] = "label"
-    task: Annotated[Literal["classification", "regression"], _help("What the target column holds.")] = "classification"
+    target: Annotated[Columns, _help("The column to predict. Repeat it for one model each.", "COLUMN")] = "label"
+    task: Annotated[Literal["classification", "ordinal", "regression"], _help("What the target column holds.")] = (
+        "classification"
+    )
+    order: Annotated[str | list[str | int] | None, _help("The ordinal classes, from lowest to highest.", "A,B,C")] = (
+        None
+    )
     time: Annotated[str | None, _help("Train for survival, with this column of times, or A|B for two.", "COLUMN")] = (
         None
     )
     event: Annotated[str | None, _help("Survival column in which 1 means that the event happened.", "COLUMN")] = None
     censored: Annotated[str | None, _help("Survival column in which 1 means censored.", "COLUMN")] = None
     positive: Annotated[str | None, _help("The positive one of two classes.", "CLASS")] = None
+    covariates: Annotated[
+        Columns | None, _help("A clinical column to use beside the slide. May be repeated.", "COLUMN")
+    ] = None
+    subgroups: Subgroups = None
+    specificity: Annotated[
+        Annotated[float, Meta(gt=0, lt=1)] | None,
+        _help("Set the threshold for this specificity, such as 0.9, on each fold's training patients."),
+    ] = None
     model: Annotated[ModelKind, _help("The network and its training method.")] = "abmil"
     name: Annotated[str | None, _help("The model's name.  [default: --model]", "NAME")] = None
     recipe: Annotated[RecipeKind, _help("paper is the published network and schedule.")] = "default"
@@ -202,10 +234,11 @@ class ScoreSettings(Settings):
 
 
 @keywords
-class PredictSettings(ScoreSettings):
+class PredictSettings(ColumnOptions, ScoreSettings):
     """The options of `predict`."""
 
-    labels: Annotated[PathLike | None, _help("Evaluate the predictions against this sheet.", "FILE")] = None
+    labels: Annotated[PathLike | None, _help("A sheet of labels to evaluate against, or of covariates.", "FILE")] = None
+    subgroups: Subgroups = None
 
 
 @keywords
@@ -263,7 +296,21 @@ SECTIONS: dict[str, type[Settings]] = {
     "demo": DemoSettings,
 }
 # These are compared with text, and never opened as paths.
-_TEXT_OPTIONS = ("target", "time", "event", "censored", "positive", "name", "encoder", "features")
+_TEXT_OPTIONS = (
+    *("target", "time", "event", "censored", "positive", "name", "encoder", "features", "order"),
+    *("covariates", "subgroups", "slide_column", "case_column", "site_column"),
+)
+
+
+def listed(columns: Columns | None) -> list[str]:
+    """An option that may be repeated, as a list without repeats."""
+    return [columns] if isinstance(columns, str) else list(dict.fromkeys(columns or ()))
+
+
+def _as_texts(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return list(map(_as_texts, value))
+    return as_text(value) if isinstance(value, str) else value
 
 
 def option_names(kind: type[Settings]) -> list[str]:
@@ -289,7 +336,7 @@ def require_known(keys: Mapping[str, object], known: list[str], where: str = "")
 def _convert(values: Mapping[str, object], kind: type[S], where: str = "") -> S:
     require_known(values, option_names(kind), where)
     plain = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in values.items()}
-    plain |= {key: as_text(value) for key, value in plain.items() if key in _TEXT_OPTIONS and isinstance(value, str)}
+    plain |= {key: _as_texts(value) for key, value in plain.items() if key in _TEXT_OPTIONS}
     try:
         return msgspec.convert(plain, kind, strict=False)
     except msgspec.ValidationError as error:

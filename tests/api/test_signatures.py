@@ -18,7 +18,7 @@ FUNCTIONS = {"import": "import_features", "encoders": "list_encoders"}
 @pytest.mark.parametrize("name", main.commands)
 def test_a_function_has_a_keyword_for_each_flag_of_its_command(name):
     parameters = inspect.signature(getattr(wsipipe, FUNCTIONS.get(name, name))).parameters
-    only_python = {"aggregator", "encoder"} if name in ("predict", "heatmap") else {"aggregator"}
+    only_python = {"aggregator", "encoder"} if name in ("predict", "heatmap") else {"aggregator", "more_models"}
     assert parameters.keys() - only_python == {option.name for option in main.commands[name].params} - {"verbose"}
     assert all(one.annotation is not one.empty and one.kind != one.VAR_KEYWORD for one in parameters.values())
 

@@ -27,7 +27,7 @@ from tests.benchmarks.common import (
 from tests.made_slides import APERIO, section, write_slide
 from tests.outputs import arrays
 from wsipipe.settings import Config, TrainSettings
-from wsipipe.steps.crossval.study import plan_study
+from wsipipe.steps.crossval.study import gather_material, plan_study
 from wsipipe.viewer.browser import Browser
 
 LARGE_COHORT = 6
@@ -129,7 +129,7 @@ def cohort_times(scratch, count, encoder):
     times |= {f"`{name}` with nothing to do": command(*step, *place)[0] for name, step in steps.items()}
     times["`status`"] = command("status", *place)[0]
     times["`train` up to its first step (API)"] = seconds(
-        lambda: plan_study(space, TrainSettings(), Config(None), None, None)
+        lambda: plan_study(space, gather_material(space, TrainSettings(), Config(None)), TrainSettings(), None, None)
     )
     times["The viewer's list (API)"] = seconds(lambda: Browser(space, wsipipe.load_model(workspace=out)))
     return times

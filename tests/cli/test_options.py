@@ -86,6 +86,19 @@ EFFECTS = {
     ("train", "--event"): (f"{TRAIN} --time months --event dead", "6 with an event"),
     ("train", "--censored"): (f"{TRAIN} --time months --censored lost", "6 with an event"),
     ("train", "--positive"): (f"{TRAIN} --positive a", "the positive class is a"),
+    ("train", "--order"): (f"{TRAIN} --task ordinal --order b,a", r"b \(6\), a \(6\)(.|\n)*Quadratic kappa"),
+    ("train", "--covariates"): (f"{TRAIN} --model linear --covariates months", "To the covariates, the slide adds"),
+    ("train", "--subgroups"): (f"{TRAIN} --subgroups kind --subgroups site", "kind y, 6 patients(.|\n)*site h2"),
+    ("train", "--specificity"): (f"{TRAIN} --target months --task regression --specificity 0.9", "needs two classes"),
+    ("train", "--slide-column"): (f"{TRAIN} --slide-column kind", "row with no slide: 12"),
+    ("train", "--case-column"): ("train --name m --labels more.csv --case-column site", "only 3 patients"),
+    ("train", "--site-column"): (f"{TRAIN} --site-column kind", "Across 2 sites"),
+    **{
+        ("predict", option): (f"predict slides --labels labels.csv {option} absent", "'absent'")
+        for option in ("--slide-column", "--case-column", "--site-column", "--subgroups")
+    },
+    ("compare", "--name"): ("train --model linear; compare abmil linear --name two", "comparisons/two/index.html"),
+    ("export", "--to"): ("export abmil --to out", "Exported abmil to out"),
     ("train", "--model"): ("train --model mean --name abmil --folds 3", "'abmil' against 'mean'"),
     ("train", "--recipe"): ("train --recipe paper --folds 3", "'default' against 'paper'"),
     ("train", "--name"): ("train --name other --folds 2", "Model other in"),
@@ -212,7 +225,7 @@ def test_regions_for_a_cohort_slide_leave_its_training_features_alone(inputs):
 
 
 @pytest.mark.parametrize(
-    "twice", ["--target a --target b", "--set epochs=1 --set epochs=2", "--workspace a --workspace b"]
+    "twice", ["--model mean --model max", "--set epochs=1 --set epochs=2", "--workspace a --workspace b"]
 )
 def test_two_values_for_one_option_are_refused(here, twice):
     assert call(f"train {twice}").exit_code == 2

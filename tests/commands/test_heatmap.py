@@ -11,7 +11,7 @@ from ome_zarr_models import open_ome_zarr
 from PIL import Image
 
 import wsipipe
-from tests.conftest import QUICK_TRAINING
+from tests.conftest import QUICK_TRAINING, lesion_of
 from tests.made_slides import GENERIC, GLASS, position_coded, section, write_slide
 from tests.outputs import arrays, table
 from wsipipe.results import Maps
@@ -37,8 +37,8 @@ def test_coordinates_patches_and_every_heatmap_line_up(study, encoder, monkeypat
     def places(features):
         return (features[:, :2].astype(float) - (150, 60)) / 80 * (WIDTH, HEIGHT) - 256
 
-    def nearness(ensemble, features, folds):
-        score, maps = explain(ensemble, features, folds)
+    def nearness(ensemble, features, *others):
+        score, maps = explain(ensemble, features, *others)
         return score, Maps(-np.linalg.norm(places(features) - MARK, axis=1).astype(np.float32), maps.evidence)
 
     monkeypatch.setattr(Ensemble, "explain", nearness)
@@ -116,7 +116,7 @@ def test_every_model_and_task_is_trained_drawn_and_predicted(study, options):
     assert drawn["evidence"].shape == (len(drawn["attention"]), columns)
     assert np.isfinite(drawn["attention"]).all()
     predicted = table(wsipipe.predict(study.slides / "s01.svs", model="m").path)["s01"]
-    score = list(trained)[-1]
+    score = "risk" if "risk" in trained else list(trained)[-1]
     assert float(predicted[score]) == pytest.approx(float(trained[score]), rel=1e-4)
     assert not any(cell.startswith("=") for cell in predicted.values())
 
@@ -138,3 +138,17 @@ def test_a_model_of_overlapping_patches_draws_with_its_own_grid_unless_told_othe
     assert arrays(drawn.path / "s01.h5")["coords"].tolist() == stored["coords"].tolist()
     wsipipe.heatmap("slides/s01.svs", workspace="w", picture_px=400, overlap=0, weights=encoder["weights"])
     assert len(arrays(drawn.path / "s01.h5")["coords"]) < len(stored["coords"])
+
+
+def test_froc_counts_lesions_and_takes_unannotated_normal_slides_as_free_of_tumour(study):
+    Path("outlines").mkdir()
+    for number in (1, 3):
+        x, y, side = lesion_of(number)
+        Path(f"outlines/s{number:02d}.geojson").write_text(shapely.to_geojson(shapely.box(x, y, x + side, y + side)))
+    slides = [next(study.slides.glob(f"s{number:02d}.*")) for number in (0, 1, 3, 5)]
+    wsipipe.heatmap(slides[0], picture_px=400)
+    outcome = wsipipe.heatmap(slides, annotations="outlines", picture_px=400)
+    assert "FROC score for 2 lesions on 3 slides: 1.0" in str(outcome) and "left out of it (1): s05" in str(outcome)
+    found = table(outcome.path / "detections.csv")
+    assert (found.keys(), found["s00"]["lesion"]) == ({"s00", "s01", "s03"}, "none")
+    assert (outcome.path / "froc.pdf").exists()

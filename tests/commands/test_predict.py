@@ -11,7 +11,7 @@ from tests.conftest import QUICK_TRAINING, lesion_of, random_weights
 from tests.made_slides import section, textured, write_slide
 from tests.outputs import arrays, table
 from wsipipe import WsipipeError
-from wsipipe.cohort import labels
+from wsipipe.steps.inference import external
 from wsipipe.workspace import arrays as array_files
 from wsipipe.workspace import result_folder
 from wsipipe.workspace.arrays import read_header
@@ -146,11 +146,11 @@ def test_each_header_and_the_sheet_are_read_once(study, monkeypatch, is_imported
     reads = Counter()
 
     def counting(read):
-        return lambda path, *others: reads.update([path.name]) or read(path, *others)
+        return lambda path, *others, **named: reads.update([path.name]) or read(path, *others, **named)
 
     for module in (result_folder, array_files):
         monkeypatch.setattr(module, "read_header", counting(module.read_header))
-    monkeypatch.setattr(labels, "read_sheet", counting(labels.read_sheet))
+    monkeypatch.setattr(external, "read_sheet", counting(external.read_sheet))
     for _ in range(2):
         reads.clear()
         wsipipe.predict(() if is_imported else "slides", labels="labels.csv", **place)

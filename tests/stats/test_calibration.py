@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tests.made_cohorts import make_cohort
-from wsipipe.results import Calibration, Fold, decide
-from wsipipe.stats.calibration import fit_calibration, mean_class_shares, probabilities
+from wsipipe.results import Fold, HeldOut, decide, mean_rule
+from wsipipe.stats.calibration import fit_calibration, probabilities
 
 
 def fit(margins, labels):
@@ -35,7 +35,7 @@ def test_test_labels_are_never_read():
 
 
 def test_decision_is_relative_to_the_class_shares():
-    shares = mean_class_shares([Calibration(1, (0, 0), (0.95, 0.05)), Calibration(1, (0, 0), (0.85, 0.15))])
+    shares = mean_rule([HeldOut([], [], (0.95, 0.05)), HeldOut([], [], (0.85, 0.15))])[0]
     assert decide(np.array([[0.89, 0.11], [0.91, 0.09]]), shares).tolist() == [1, 0]
 
 

@@ -7,7 +7,8 @@ from sklearn import metrics as sk
 from tests.made_cohorts import REGRESSION, SURVIVAL, hold_out, make_cohort
 from wsipipe.errors import WsipipeError
 from wsipipe.results import Estimate, Evaluation, Target
-from wsipipe.stats.evaluation import compare, evaluate
+from wsipipe.stats.comparison import Contender
+from wsipipe.stats.evaluation import evaluate
 from wsipipe.stats.metrics import metrics, statistics_by_fold
 from wsipipe.stats.scored_rows import by_repeat
 from wsipipe.views.summary import summary_lines
@@ -84,7 +85,7 @@ def test_regression_metrics_match_scipy_and_scikit_learn():
 def test_survival_matches_lifelines():
     lifelines = pytest.importorskip("lifelines")
     cohort, time, risk = made("survival")
-    event, high = np.array([bag.event for bag in cohort.bags]), risk > np.median(risk)
+    event, high = np.array([bag.event for bag in cohort.bags]), risk > 0
     evaluation = evaluate(cohort, hold_out(cohort, risk))
     c_index = lifelines.utils.concordance_index(time, -risk, event)
     assert values(evaluation.by_patient)["c_index"] == pytest.approx(c_index)
@@ -150,6 +151,10 @@ def test_a_score_that_is_not_finite_is_refused():
         evaluate(cohort, hold_out(cohort, [0.2, np.nan]))
 
 
+def compare(cohort, ours, name, theirs):
+    return Contender("", cohort, ours).minus(Contender(name, cohort, theirs))
+
+
 def test_paired_test_matches_a_paired_scipy_bootstrap():
     cohort, truth, scores = made("regression")
     worse = scores + np.random.default_rng(2).normal(0, 6, len(scores))
@@ -164,7 +169,6 @@ def test_paired_test_matches_a_paired_scipy_bootstrap():
     assert (difference.low, difference.high) == pytest.approx(tuple(expected.confidence_interval), abs=0.04)
     assert comparison.p_value < 0.05
     assert compare(cohort, ours, "same", ours).p_value == 1
-    assert compare(cohort, ours, "other folds", [msgspec.structs.replace(ours[0], fold=1)]) is None
 
 
 def test_the_headline_and_the_roc_curve_are_means_of_the_folds_whatever_each_folds_scale():
@@ -183,7 +187,9 @@ def test_the_headline_and_the_roc_curve_are_means_of_the_folds_whatever_each_fol
 def test_risks_are_ranked_and_halved_only_within_their_fold():
     cohort, _, risk = made("survival")
     folds = np.arange(len(risk)) % 3
-    plain, shifted = (evaluate(cohort, hold_out(cohort, risks, folds=folds)) for risks in (risk, risk + 100 * folds))
+    parts = hold_out(cohort, risk + 100 * folds, folds=folds)
+    shifted = evaluate(cohort, [msgspec.structs.replace(part, risk_cutoff=100 * part.fold) for part in parts])
+    plain = evaluate(cohort, hold_out(cohort, risk, folds=folds))
     assert shifted.by_patient == plain.by_patient
     assert shifted.details.kaplan_meier == plain.details.kaplan_meier
 

@@ -32,7 +32,7 @@ def test_prediction_columns():
     cohort = make_cohort([7], SURVIVAL, events=[True])
     assert (
         csv_text(held_out_rows(cohort, hold_out(cohort, [-1])))
-        == "slide_id,case_id,fold,time,event,risk\ns0,p0,0,7,1,-1\n"
+        == "slide_id,case_id,fold,time,event,risk,risk_group\ns0,p0,0,7,1,-1,low\n"
     )
     assert exclusions_csv(cohort) == "id,reason,detail\n"
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from wsipipe.cohort.labels import load_cohort
+from wsipipe.cohort.labels import load_cohort, read_label_sheet
 from wsipipe.results import counted
 from wsipipe.settings import Config, PathLike, TrainSettings
 from wsipipe.steps.context import open_workspace
@@ -97,7 +97,8 @@ class Bags(Mapping[str, Bag]):
         labels: PathLike | None = None,
         *,
         target: str | None = None,
-        task: Literal["classification", "regression"] | None = None,
+        task: Literal["classification", "ordinal", "regression"] | None = None,
+        order: str | list[str] | None = None,
         time: str | None = None,
         event: str | None = None,
         censored: str | None = None,
@@ -107,14 +108,14 @@ class Bags(Mapping[str, Bag]):
         """A torch Dataset of the bags that a sheet labels. The arguments and their defaults are those of `train`."""
         from wsipipe.api.dataset import BagDataset  # imports torch
 
-        given = {"labels": labels, "target": target, "task": task, "positive": positive, "pool_patients": pool_patients}
-        given |= {"time": time, "event": event, "censored": censored}
+        given: dict[str, object] = {"labels": labels, "target": target, "task": task, "positive": positive}
+        given |= {"time": time, "event": event, "censored": censored, "order": order, "pool_patients": pool_patients}
         settings = self._config.settings(TrainSettings, given)
         sheet = find_sheet(self._space, settings, cohort_records(self._space))
         fingerprints = {slide_id: file.header.fingerprint for slide_id, file in self._files.items()}
-        cohort = load_cohort(
-            sheet, target_of(settings), fingerprints, self.missing, pool_patients=settings.pool_patients
-        )
+        predicted = target_of(settings)
+        table = read_label_sheet(sheet, predicted, settings.headings)
+        cohort = load_cohort(table, predicted, fingerprints, self.missing, pool_patients=settings.pool_patients)
         for line in exclusion_lines(cohort):
             log.warning("%s", line)
         return BagDataset(cohort, self._files)

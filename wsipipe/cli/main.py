@@ -123,6 +123,18 @@ _add("train", "Train and cross-validate a model on the features.", *options_of(s
 _add("heatmap", "Draw a model's attention and evidence over slides.", _SLIDES, *options_of(settings.HeatmapSettings))
 _add("predict", "Score slides with a model.", _SLIDES, *options_of(settings.PredictSettings))
 _add(
+    "compare",
+    "Set models side by side, on the patients that all of them held out.",
+    click.Argument(["models"], nargs=-1, metavar="MODEL MODEL..."),
+    single_option("--name", metavar="NAME", help="The comparison's name.  [default: the models' names]"),
+)
+_add(
+    "export",
+    "Write a model for release, with a model card and without any slide's or patient's id.",
+    click.Argument(["model"], required=False),
+    single_option("--to", metavar="DIR", required=True, help="A new folder."),
+)
+_add(
     "run",
     "Tile, extract, train and draw heatmaps in one go.",
     _SLIDES,

@@ -27,6 +27,10 @@ def _only(_context: click.Context, _option: click.Parameter, values: tuple[objec
     return values[0] if values else None
 
 
+def _all(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> list[str] | None:
+    return list(values) or None
+
+
 def single_option(flag: str, **arguments: Any) -> click.Option:
     """Click would let the last of two values win without a word."""
     return click.Option([flag], multiple=True, callback=_only, **arguments)
@@ -34,8 +38,8 @@ def single_option(flag: str, **arguments: Any) -> click.Option:
 
 def _option(field: Any) -> click.Option:
     described, kind, flag = field.type.extra_json_schema, field.type.type, field.name.replace("_", "-")
-    kind = kind.types[0] if isinstance(kind, inspect.UnionType) else kind
-    text = described["description"]
+    kinds = kind.types if isinstance(kind, inspect.UnionType) else (kind,)
+    kind, text = kinds[0], described["description"]
     # None stands for "not given", so that a value in the config file holds.
     if isinstance(kind, inspect.BoolType):
         return click.Option([f"--{flag}/--no-{flag}"], help=text, default=None)
@@ -43,6 +47,8 @@ def _option(field: Any) -> click.Option:
         return click.Option([f"--{flag}"], help=text, multiple=True, callback=_pairs, metavar=described["title"])
     if field.default is not None:
         text += f"  [default: {field.default}]"
+    if any(isinstance(one, inspect.ListType) for one in kinds):
+        return click.Option([f"--{flag}"], help=text, multiple=True, callback=_all, metavar=described["title"])
     choices = click.Choice(kind.values) if isinstance(kind, inspect.LiteralType) else click.STRING
     return single_option(
         f"--{flag}", type=_NUMBER_TYPES.get(type(kind), choices), help=text, metavar=described.get("title")

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from wsipipe.cohort.cells import is_missing, text_key
 from wsipipe.cohort.groups import link
 from wsipipe.cohort.ids import id_key, tcga_patient, tcga_site
-from wsipipe.cohort.matching import match_rows
+from wsipipe.cohort.matching import match_rows, patient_in_cell, patient_rows
 from wsipipe.cohort.sheets import Sheet, read_sheet
 from wsipipe.cohort.targets import blank_rows, read_target, target_columns
 from wsipipe.errors import WsipipeError
@@ -21,9 +21,9 @@ NO_FEATURES = "labelled slide without features"
 TRAINED_ON = "the model was trained on this slide or patient"
 
 
-def read_label_sheet(path: Path, target: Target) -> Sheet:
+def read_label_sheet(path: Path, target: Target, headings: Mapping[str, str] | None = None) -> Sheet:
     """The table that has ids and the target's columns."""
-    return read_sheet(path, target_columns(target))
+    return read_sheet(path, target_columns(target), headings=headings)
 
 
 def load_cohort(
@@ -44,6 +44,7 @@ def load_cohort(
     sheet = sheet if isinstance(sheet, Sheet) else read_label_sheet(sheet, target)
     path = sheet.path
     rows_by_slide, exclusions = match_rows(sheet, {*fingerprints, *without_features})
+    cases = _cases_of_rows(sheet, rows_by_slide)
     blank = blank_rows(sheet, target, rows_by_slide.values())
     labelled: dict[str, list[int]] = {}
     for slide_id, rows in rows_by_slide.items():
@@ -54,9 +55,9 @@ def load_cohort(
         else:
             labelled[slide_id] = [row for row in rows if not blank[row]]
     if not labelled:
-        raise _nothing_left(path, exclusions)
+        raise _nothing_left(sheet, exclusions)
 
-    target, bags = _slide_bags(sheet, target, labelled, fingerprints)
+    target, bags = _slide_bags(sheet, target, labelled, fingerprints, cases)
     notes = _notes(sheet, bags)
     groups = link([_identities(bag) for bag in (*bags, *trained_on)])
     seen = set(groups[len(bags) :])
@@ -64,43 +65,69 @@ def load_cohort(
     exclusions += [Exclusion(bag.name, TRAINED_ON) for bag in bags if bag.group in seen]
     bags = [bag for bag in bags if bag.group not in seen]
     pooled = _pool(path, bags) if pool_patients else bags
-    spare = _spare_rows(sheet, {row for rows in labelled.values() for row in rows}, {bag.case_id for bag in bags})
-    return Cohort(name_as_text(path.name), target, tuple(pooled), tuple(exclusions), tuple(notes), pool_patients, spare)
+    used = {row for rows in labelled.values() for row in rows}
+    return Cohort(
+        sheet=name_as_text(path.name),
+        target=target,
+        bags=tuple(pooled),
+        exclusions=tuple(exclusions),
+        notes=tuple(notes),
+        pooled=pool_patients,
+        spare_rows=_spare_rows(sheet, cases, used, {bag.case_id for bag in bags}),
+        headings=dict(sheet.headings),
+    )
 
 
 def read_case_ids(sheet: Sheet, slide_ids: Collection[str]) -> dict[str, str]:
     """The patient of each slide for which the sheet gives one, with a label or without."""
-    cases = _one_spelling(sheet.column("case_id"))
     rows_by_slide, _ = match_rows(sheet, slide_ids)
+    cases = _cases_of_rows(sheet, rows_by_slide)
     return {name: case for name, rows in rows_by_slide.items() for row in rows if (case := cases[row])}
 
 
-def _spare_rows(sheet: Sheet, used: set[int], cases: set[str]) -> dict[str, str] | None:
+def _cases_of_rows(sheet: Sheet, rows_by_slide: dict[str, list[int]]) -> list[str | None]:
+    cases, slides = sheet.column("case_id"), sheet.column("slide_id")
+    for slide_id, of_patient in patient_rows(sheet, rows_by_slide).items():
+        for row in rows_by_slide[slide_id]:
+            cases[row] = patient_in_cell(slides[of_patient])
+    return _one_spelling(cases)
+
+
+def _spare_rows(sheet: Sheet, cases: list[str | None], used: set[int], in_cohort: set[str]) -> dict[str, str] | None:
     if not sheet.has("slide_id"):
         return None
-    rows = enumerate(zip(sheet.column("slide_id"), _one_spelling(sheet.column("case_id")), strict=True))
+    rows = enumerate(zip(sheet.column("slide_id"), cases, strict=True))
     return {
-        id_key(slide_id_in_cell(cell)): case for row, (cell, case) in rows if case and case in cases and row not in used
+        id_key(slide_id_in_cell(cell)): case
+        for row, (cell, case) in rows
+        if case and case in in_cohort and row not in used
     }
 
 
-def _nothing_left(path: Path, exclusions: list[Exclusion]) -> WsipipeError:
+def _nothing_left(sheet: Sheet, exclusions: list[Exclusion]) -> WsipipeError:
     example = {exclusion.reason: exclusion.name for exclusion in reversed(exclusions)}
     counts = Counter(exclusion.reason for exclusion in exclusions)
     found = "; ".join(f"{reason}: {count}, such as {example[reason]!r}" for reason, count in counts.items())
     why = next((exclusion.detail for exclusion in exclusions if exclusion.reason == NO_FEATURES), "")
     fixes = {BLANK_LABEL: "Fill in the labels, or check --target.", NO_FEATURES: f"That slide: {why}"}
-    fix = next((fixes[reason] for reason in fixes if reason in counts), "Use the slides' file names as ids.")
-    return WsipipeError(f"{path}: no slide has both a label and features ({found}). {fix}")
+    by_ids = "Use the slides' file names as ids" + (
+        "." if sheet.has("slide_id") else ", and name that column with --slide-column."
+    )
+    fix = next((fixes[reason] for reason in fixes if reason in counts), by_ids)
+    return WsipipeError(f"{sheet.path}: no slide has both a label and features ({found}). {fix}")
 
 
 def _slide_bags(
-    sheet: Sheet, target: Target, rows_by_slide: dict[str, list[int]], fingerprints: Mapping[str, str]
+    sheet: Sheet,
+    target: Target,
+    rows_by_slide: dict[str, list[int]],
+    fingerprints: Mapping[str, str],
+    cases: list[str | None],
 ) -> tuple[Target, list[LabelledBag]]:
     used = sorted({row for rows in rows_by_slide.values() for row in rows})
     target, outcomes = read_target(sheet, target, used)
     outcome_by_row = dict(zip(used, outcomes, strict=True))
-    cases, sites, splits = (_one_spelling(sheet.column(name)) for name in ("case_id", "site", "split"))
+    sites, splits = (_one_spelling(sheet.column(name)) for name in ("site", "split"))
 
     def bag_from(slide_id: str, row: int) -> LabelledBag:
         case_id = cases[row] or tcga_patient(slide_id)

@@ -4,10 +4,11 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
@@ -41,6 +42,7 @@ _HEADINGS = {
     "path": ("path", "slidepath", "filepath", "wsipath", "imagepath", "file", "filename", "wsi", "image", "location"),
     "regions": ("regions", "region", "regionfile", "regionsfile", "regionpath", "roi", "roifile", "roipath"),
 }
+_FLAGS = {"slide_id": "--slide-column", "case_id": "--case-column", "site": "--site-column"}
 _GDC_COLUMN = re.compile(r"(cases|demographic|diagnoses|treatments|follow_ups|exposures|project|samples|slides)\.")
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff\x00\x1a]")
 
@@ -54,14 +56,21 @@ class Sheet:
     rows: list[list[str]]
     row_numbers: list[int]  # as a spreadsheet shows them
     encoding: str = "utf-8"
+    # The user's own headings, by the usual ones that they stand for
+    headings: Mapping[str, str] = field(default_factory=dict)
+
+    def position(self, name: str) -> int | None:
+        """Which column this is, so that two names for one column can be told."""
+        return next(iter(_positions(self.header, name, self.headings)), None)
 
     def has(self, name: str) -> bool:
         """Whether there is such a column."""
-        return bool(_positions(self.header, name))
+        return self.position(name) is not None
 
     def column(self, name: str) -> list[str]:
         """The cells under a heading; all blank when there is no such heading."""
-        columns = [[row[at] if at < len(row) else "" for row in self.rows] for at in _positions(self.header, name)]
+        positions = _positions(self.header, name, self.headings)
+        columns = [[row[at] if at < len(row) else "" for row in self.rows] for at in positions]
         if any(column != columns[0] for column in columns[1:]):
             raise WsipipeError(f"{self.path}: {len(columns)} different columns are named {name!r}. Keep one.")
         return columns[0] if columns else [""] * len(self.rows)
@@ -69,15 +78,43 @@ class Sheet:
     def only(self, *names: str) -> "Sheet":
         """The same rows, with just those of these columns that it has."""
         present = list(filter(self.has, names))
-        return replace(self, header=present, rows=list(map(list, zip(*map(self.column, present), strict=True))))
+        rows = list(map(list, zip(*map(self.column, present), strict=True)))
+        return replace(self, header=present, rows=rows, headings={})
 
     def error(self, index: int, message: str) -> WsipipeError:
         """An error that names the file and the spreadsheet's number of `rows[index]`."""
         return WsipipeError(f"{self.path}, row {self.row_numbers[index]}: {message}")
 
 
-def read_sheet(path: Path, columns: Sequence[str], ids: Sequence[str] = ("slide_id", "case_id")) -> Sheet:
-    """The table whose header has all of `columns` and at least one of `ids`."""
+class _Wanted(NamedTuple):
+    columns: Sequence[str]
+    ids: Sequence[str]
+    headings: Mapping[str, str]
+    likely_headings: Mapping[str, str]
+    remedy: str
+
+    def headings_in(self, row: list[str]) -> dict[str, str]:
+        likely = {name: own for name, own in self.likely_headings.items() if _positions(row, name, {name: own})}
+        return likely | dict(self.headings)
+
+    def is_in(self, row: list[str], name: str) -> bool:
+        return bool(_positions(row, name, self.headings_in(row)))
+
+
+def read_sheet(
+    path: Path,
+    columns: Sequence[str],
+    ids: Sequence[str] = ("slide_id", "case_id"),
+    headings: Mapping[str, str] | None = None,
+    *,
+    likely_headings: Mapping[str, str] | None = None,
+    remedy: str = "name the right one with --target (for survival: --time)",
+) -> Sheet:
+    """The table whose header has all of `columns` and at least one of `ids`.
+
+    `headings` are as a Sheet's, and `likely_headings` hold where the sheet has them. `remedy` is for a missing column.
+    """
+    wanted = _Wanted([*(headings or {}), *columns], ids, headings or {}, likely_headings or {}, remedy)
     content = _read_bytes(path)
     is_workbook = content.startswith(_WORKBOOK_SIGNATURES)
     try:
@@ -86,15 +123,15 @@ def read_sheet(path: Path, columns: Sequence[str], ids: Sequence[str] = ("slide_
         found = [
             (top, table, at)
             for top, table in zip(tops, tables, strict=True)
-            if (at := _header_index(top, columns, ids)) is not None
+            if (at := _header_index(top, wanted)) is not None
         ]
         if not found:
-            raise _header_error(path, tops, columns, ids)
+            raise _header_error(path, tops, wanted)
         if is_workbook and len(found) > 1:
             raise WsipipeError(f"{path}: {len(found)} worksheets have these columns. Keep one, or save it as CSV.")
         top, table, at = found[0]
         body = [*top[at + 1 :], *map(_clean, islice(table, MAX_ROWS + _PADDING_ROWS + 1))]
-        return replace(_sheet(path, top[at], body, at + 2), encoding=encoding)
+        return replace(_sheet(path, top[at], body, at + 2), encoding=encoding, headings=wanted.headings_in(top[at]))
     except CalamineError as error:
         raise WsipipeError(f"{path}: cannot open the workbook ({error}). Save it again as xlsx or CSV.") from error
     except csv.Error as error:
@@ -151,45 +188,53 @@ def _column_key(name: str) -> str:
     return re.sub(r"[\s_.#:*-]", "", name.casefold())
 
 
-def _positions(header: list[str], name: str) -> list[int]:
-    keys, wanted = [_column_key(cell) for cell in header], _HEADINGS.get(name, (_column_key(name),))
-    if name not in _HEADINGS and wanted[0] not in keys:  # GDC puts a table's name first: demographic.vital_status
-        keys = [_column_key(cell.partition(".")[2]) if _GDC_COLUMN.match(cell) else "" for cell in header]
-    found = next((key for key in wanted if key in keys), None)
+def _positions(header: list[str], name: str, headings: Mapping[str, str]) -> list[int]:
+    keys = [_column_key(cell) for cell in header]
+    if name in _HEADINGS and name not in headings:
+        taken = set(map(_column_key, headings.values()))
+        wanted = [key for key in _HEADINGS[name] if key not in taken]
+    else:
+        wanted = [_column_key(headings.get(name, name))]
+        if wanted[0] not in keys:  # GDC puts a table's name first: demographic.vital_status
+            keys = [_column_key(cell.partition(".")[2]) if _GDC_COLUMN.match(cell) else "" for cell in header]
+    found = next((key for key in wanted if key and key in keys), None)
     return [at for at, key in enumerate(keys) if key == found]
 
 
-def _header_index(top: list[list[str]], columns: Sequence[str], ids: Sequence[str]) -> int | None:
+def _header_index(top: list[list[str]], wanted: _Wanted) -> int | None:
     for at, row in enumerate(top):
-        if any(_positions(row, name) for name in ids) and all(_positions(row, name) for name in columns):
+        if any(wanted.is_in(row, name) for name in wanted.ids) and all(
+            wanted.is_in(row, name) for name in wanted.columns
+        ):
             return at
     return None
 
 
-def _header_error(path: Path, tops: list[list[list[str]]], columns: Sequence[str], ids: Sequence[str]) -> WsipipeError:
+def _header_error(path: Path, tops: list[list[list[str]]], wanted: _Wanted) -> WsipipeError:
+    columns, ids, headings, _, remedy = wanted
     rows = [(at, row) for top in tops for at, row in enumerate(top, 1) if any(row)]
     id_column = ids[0].replace("manifest", "slide")
+    needed = ", ".join(dict.fromkeys(headings.get(name, name) for name in (id_column, *columns)))
     if not rows:
-        return WsipipeError(f"{path}: the sheet is empty. It needs the columns {', '.join([id_column, *columns])}.")
+        return WsipipeError(f"{path}: the sheet is empty. It needs the columns {needed}.")
 
     def likeness_to_header(numbered: tuple[int, list[str]]) -> tuple[bool, int]:
-        return any(_positions(numbered[1], name) for name in (*ids, *columns)), sum(map(bool, numbered[1]))
+        return any(wanted.is_in(numbered[1], name) for name in (*ids, *columns)), sum(map(bool, numbered[1]))
 
     at, row = max(rows, key=likeness_to_header)
-    shown = ", ".join(filter(None, row))[:600]
+    shown, is_label_sheet = ", ".join(filter(None, row))[:600], "case_id" in ids
     if not likeness_to_header((at, row))[0]:
+        flags = ", or name its own with --slide-column and --target" if is_label_sheet else ""
         return WsipipeError(
             f"{path}: no header row was found. Row {at} reads: {shown}. "
-            f"Add a first row that names the columns, including {', '.join([id_column, *columns])}."
+            f"Add a first row that names the columns, including {needed}{flags}."
         )
-    missing = next((name for name in columns if not _positions(row, name)), id_column)
+    missing = next((name for name in columns if not wanted.is_in(row, name)), id_column)
+    if is_label_sheet and missing in (id_column, *headings):
+        remedy = f"name the right one with {_FLAGS[missing]}"
     return WsipipeError(
-        f"{path}, row {at}: no column is named {missing!r}. The columns are: {shown}. Rename one"
-        + (
-            ", or name the right one with --target (for survival: --time)."
-            if "case_id" in ids and missing in columns
-            else "."
-        )
+        f"{path}, row {at}: no column is named {headings.get(missing, missing)!r}. The columns are: {shown}. Rename one"
+        + (f", or {remedy}." if is_label_sheet else ".")
     )
 
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from wsipipe.cohort.given_plan import folds_of_split_column, plan_given
 from wsipipe.cohort.strata import ATTEMPTS, Strata, hold_out_validation, site_groups, stratify
 from wsipipe.errors import UsageError, WsipipeError
-from wsipipe.results import Cohort, Fold, LabelledBag, Plan, counted
+from wsipipe.results import INNER_FOLDS, Cohort, Fold, LabelledBag, Plan, counted
 from wsipipe.stats.partition import partition
 
 
@@ -62,6 +62,23 @@ def plan_folds(
 def without_validation(fold: Fold, plan: Plan) -> Fold:
     """For a model that needs no validation set: its bags train too, unless the user set them aside."""
     return fold if fold.fold in plan.given_validation else replace(fold, train=sorted(fold.train + fold.val), val=[])
+
+
+def inner_test_sets(cohort: Cohort, fold: Fold, by_site: bool) -> list[np.ndarray]:
+    """Masks over `fold.train` for a cross-validation within it, which keeps sites whole if it should and can."""
+    cohort = replace(cohort, bags=tuple(cohort.bags[bag] for bag in fold.train))
+    strata, rng = stratify(cohort), np.random.default_rng([fold.repeat, fold.fold])
+    patients = np.array([bag.group for bag in cohort.bags])
+    for groups in [site_groups(cohort), patients] if by_site else [patients]:
+        for _ in range(ATTEMPTS):
+            parts = partition(groups, strata.of_bag, [1 / INNER_FOLDS] * INNER_FOLDS, rng)
+            masks = [parts == part for part in np.unique(parts)]
+            if not any(strata.lacking(~mask) for mask in masks):
+                return masks
+    raise WsipipeError(
+        f"{cohort.sheet}: --covariates and --specificity cross-validate within each fold's training patients, and fold "
+        f"{fold.fold} has too few {strata.scarcest(patients)[1]}. Add patients, or use more --folds."
+    )
 
 
 def _earlier_folds(cohort: Cohort, earlier: tuple[Cohort, Plan], repeat: int, by_site: bool) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Reads the column to predict: classes, numbers or survival times."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -10,7 +9,7 @@ from wsipipe.cohort.cells import is_number, missing_cells, read_events, read_num
 from wsipipe.cohort.sheets import Sheet
 from wsipipe.diagnoses import positivity
 from wsipipe.errors import UsageError, WsipipeError
-from wsipipe.results import Target
+from wsipipe.results import CLASS_TASKS, Target, natural_order
 
 MAX_CLASSES = 200
 MAX_NUMERIC_CLASSES = 12
@@ -28,7 +27,7 @@ def target_columns(target: Target) -> list[str]:
     if target.task != "survival" and status:
         raise UsageError("--event and --censored are for survival. Name the time column with --time.")
     if target.task != "classification" and target.positive:
-        raise UsageError(f"--positive names a class, and {target.task} has none. Leave it out.")
+        raise UsageError(f"--positive names one of two classes, and does not go with {target.task}. Leave it out.")
     return [*(target.column.split("|") if status else [target.column]), *status]
 
 
@@ -42,7 +41,7 @@ def _time_cells(sheet: Sheet, target: Target) -> list[tuple[str, bool]]:
 def blank_rows(sheet: Sheet, target: Target, rows_of_slides: Iterable[Sequence[int]]) -> list[bool]:
     """Whether each row lacks some part of the target."""
     if target.task != "survival":
-        return missing_cells(sheet.column(target.column), of_classes=target.task == "classification")
+        return missing_cells(sheet.column(target.column), of_classes=target.task in CLASS_TASKS)
     no_time = [is_blank for _, is_blank in _time_cells(sheet, target)]
     no_status = missing_cells(sheet.column(target_columns(target)[-1]), of_classes=False)
     with_status = ([row for row in rows if not no_status[row]] for rows in rows_of_slides)
@@ -69,7 +68,7 @@ def _require_times(sheet: Sheet, target: Target, rows: list[int], no_time: list[
 
 def read_target(sheet: Sheet, target: Target, rows: Sequence[int]) -> tuple[Target, list[tuple[float, bool]]]:
     """The target with its classes filled in, and each row's value and event."""
-    if target.task == "classification":
+    if target.task in CLASS_TASKS:
         column = sheet.column(target.column)
         target = replace(target, classes=target.classes or _find_classes(sheet, target, [column[row] for row in rows]))
         index = {text_key(name): at for at, name in enumerate(target.classes)}
@@ -104,7 +103,14 @@ def _find_classes(sheet: Sheet, target: Target, labels: list[str]) -> tuple[str,
         raise WsipipeError(f"{where} holds {len(names)} different numbers. To predict a number, add --task regression.")
     if len(names) > MAX_CLASSES:
         raise WsipipeError(f"{where} has {len(names)} classes, and the limit is {MAX_CLASSES}. Check --target.")
-    keys = sorted(names, key=_natural_order)
+    keys = sorted(names, key=natural_order)
+    if target.task == "ordinal":
+        if not all(map(is_number, keys)):
+            raise UsageError(
+                f"{where} has the classes {', '.join(names[key] for key in keys)}. "
+                "List them from lowest to highest with --order A,B,C."
+            )
+        return tuple(sorted(keys, key=lambda key: float(key.replace(",", "."))))
     if len(keys) == 2:
         keys.sort(key=positivity)
     if target.positive is not None:
@@ -115,7 +121,3 @@ def _find_classes(sheet: Sheet, target: Target, labels: list[str]) -> tuple[str,
             )
         keys.sort(key=text_key(target.positive).__eq__)
     return tuple(names[key] for key in keys)
-
-
-def _natural_order(key: str) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), key)

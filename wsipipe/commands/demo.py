@@ -12,7 +12,8 @@ import numpy as np
 from wsipipe.commands.run import run
 from wsipipe.errors import WsipipeError
 from wsipipe.resources import cpu_allowance
-from wsipipe.settings import DEFAULT_WORKSPACE, SYNTHETIC_PREFIX, DemoSettings
+from wsipipe.results import SYNTHETIC_PREFIX
+from wsipipe.settings import DEFAULT_WORKSPACE, DemoSettings
 from wsipipe.slides.synthetic import draw_slide, write_slide
 from wsipipe.steps.context import Context, Places, command, require_gpu
 from wsipipe.views.tables import csv_text

@@ -63,9 +63,10 @@ def heatmap(settings: HeatmapArguments, context: Context) -> Outcome:
         scoring, [(subject, header.prediction) for subject, header in drawn], f"Heatmaps in {where}", outcome
     )
     table = results.folder / LOCALISATION_FILE
-    if annotations or table.exists():
-        rebuild(results.folder, lambda: write_localisation(scoring, results.folder))
+    has_table = annotations or table.exists()
+    froc_line = rebuild(results.folder, lambda: write_localisation(scoring, results)) if has_table else None
     if annotations:
+        outcome.lines += [froc_line] if froc_line else []
         describe_localisation([header for _, header in drawn], table, outcome)
     return outcome
 

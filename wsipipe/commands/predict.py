@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from wsipipe.cohort.labels import read_label_sheet
-from wsipipe.errors import UsageError
-from wsipipe.settings import PredictSettings
+from wsipipe.errors import UsageError, WsipipeError
+from wsipipe.settings import PredictSettings, listed
 from wsipipe.steps.context import (
     Context,
     OwnAggregator,
@@ -20,8 +19,8 @@ from wsipipe.steps.context import (
     existing,
     require_gpu,
 )
-from wsipipe.steps.inference.external import evaluate_predictions, read_labels
-from wsipipe.steps.inference.model import find_model
+from wsipipe.steps.inference.external import evaluate_predictions, has_labels, read_labels, read_sheet_for
+from wsipipe.steps.inference.model import Model, find_model
 from wsipipe.steps.inference.prediction_table import all_current, prediction_rows
 from wsipipe.steps.inference.scoring import Scoring
 from wsipipe.steps.inference.subject import Subject
@@ -30,12 +29,14 @@ from wsipipe.views.frames import data_frame
 from wsipipe.views.tables import Row, csv_text
 from wsipipe.workspace.batch import for_each_slide
 from wsipipe.workspace.files import write_bytes, write_json
-from wsipipe.workspace.outcome import Outcome
+from wsipipe.workspace.outcome import Outcome, some_of
 from wsipipe.workspace.predictions import Prediction, prediction_path
 from wsipipe.workspace.result_folder import rebuild
 
 if TYPE_CHECKING:
     import pandas
+
+_ABOUT_THE_SHEET = ("subgroups", "slide_column", "case_column", "site_column")
 
 
 @dataclass
@@ -63,25 +64,38 @@ def predict(settings: PredictArguments, context: Context) -> PredictOutcome:
     space, config, _ = context
     require_gpu(settings.gpu)
     sheet_path = existing(settings.labels, "--labels") if settings.labels else None
+    if not sheet_path and (given := [name for name in _ABOUT_THE_SHEET if name in context.given]):
+        raise UsageError(f"--{given[0].replace('_', '-')} needs a sheet. Add --labels, or leave it out.")
     model = find_model(
         space, config, settings.model, gpu=settings.gpu, threads=settings.threads, aggregator=settings.aggregator
     )
     model.require_aggregator()
-    scoring, folder = Scoring(space, model, settings.features, settings.encoder), space.predictions_folder(model.name)
+    has_slides = bool(settings.slides or settings.manifest)
+    scoring, folder = (
+        Scoring(space, model, settings.features, settings.encoder, has_slides),
+        space.predictions_folder(model.name),
+    )
     scoring.refuse_unusable(settings, ["weights", "roi", "slide_mpp", "mpp_sheet"])
     outcome = PredictOutcome(space.predictions_table(model.name), next_command="wsipipe view")
 
     subjects = _subjects(scoring, as_paths(settings.slides), settings, outcome)
-    sheet = read_label_sheet(sheet_path, model.target) if sheet_path and subjects else None
+    sheet = read_sheet_for(model, sheet_path, settings) if sheet_path and subjects else None
     labels = read_labels(scoring, sheet, subjects) if sheet else None
-    in_shard = scoring.with_features(scoring.gather(subjects, labels, settings.shard), settings, config, outcome)
+    if sheet and model.covariates.names:
+        by_slide = model.covariates.read(sheet, [subject.name for subject in subjects])
+        for subject in subjects:
+            subject.covariates = by_slide.get(subject.name)
+    in_shard = _with_covariates(model, scoring.gather(subjects, labels, settings.shard), sheet_path, outcome)
+    in_shard = scoring.with_features(in_shard, settings, config, outcome)
     scored = list(for_each_slide("Predicting", in_shard, lambda one: _score(scoring, one, folder, outcome), outcome))
 
     def write_table_and_report() -> list[str]:
         current = all_current(scoring, [prediction for _, prediction in scored])
         outcome.rows = prediction_rows(model, current)
         write_bytes(outcome.path, csv_text(outcome.rows).encode())
-        return evaluate_predictions(scoring, sheet, subjects, current, outcome.failed) if sheet and scored else []
+        if not (sheet and scored and has_labels(model, sheet)):
+            return []
+        return evaluate_predictions(scoring, sheet, subjects, current, outcome.failed, listed(settings.subgroups))
 
     space.create()
     evaluation_lines = rebuild(folder / "slides", write_table_and_report)
@@ -103,9 +117,24 @@ def _subjects(scoring: Scoring, paths: list[Path], settings: PredictSettings, ou
     return [scoring.stored(name) for name in imported]
 
 
+def _with_covariates(model: Model, subjects: list[Subject], sheet: Path | None, outcome: Outcome) -> list[Subject]:
+    """Those that can be scored. A slide's score alone would pass for the model's."""
+    if not model.covariates.names:
+        return subjects
+    remedy = f"Give it a row in {sheet}" if sheet else "Give a sheet that has them with --labels"
+    reason = f"{model.name} needs the covariates {', '.join(model.covariates.names)} of each slide. {remedy}."
+    lacking = [subject.slide_id for subject in subjects if subject.covariates is None]
+    if lacking and len(lacking) == len(subjects):
+        raise WsipipeError(f"{some_of(lacking)}: {reason}")
+    outcome.failed |= dict.fromkeys(lacking, reason)
+    return [subject for subject in subjects if subject.covariates is not None]
+
+
 def _score(scoring: Scoring, subject: Subject, folder: Path, outcome: Outcome) -> Prediction:
     earlier = subject.earlier
-    fresh = earlier if earlier and earlier.key == scoring.key(subject) else None
+    fresh = (
+        earlier if earlier and (earlier.key, earlier.covariates) == (scoring.key(subject), subject.covariates) else None
+    )
     prediction = replace(fresh, labelled=subject.labelled) if fresh else scoring.predict(subject)
     if prediction != earlier:
         write_json(prediction_path(folder, subject.slide_id), prediction)

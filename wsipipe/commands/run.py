@@ -25,7 +25,7 @@ from wsipipe.steps.context import (
     require_gpu,
 )
 from wsipipe.steps.crossval.cohort_and_folds import label_and_split
-from wsipipe.steps.crossval.study import asked_hyperparameters, idle_settings, model_name
+from wsipipe.steps.crossval.study import asked_hyperparameters, idle_settings, settings_by_model
 from wsipipe.steps.labelling import find_sheet
 from wsipipe.workspace.features import Obstacle
 from wsipipe.workspace.layout import Workspace
@@ -54,7 +54,7 @@ def run(arguments: RunArguments, context: Context) -> Outcome:
     extraction, training = config.settings(ExtractSettings, for_extract), config.settings(TrainSettings, for_train)
     require_gpu(extraction.gpu or training.gpu)
     asked_hyperparameters(training)
-    paths, name = as_paths(arguments.slides), model_name(training)
+    paths, by_model = as_paths(arguments.slides), settings_by_model(training)
     place: dict[str, Any] = {"workspace": space, "config": arguments.config}
 
     own: dict[str, Any] = {} if isinstance(arguments.encoder, str) else {"encoder": arguments.encoder}
@@ -62,34 +62,44 @@ def run(arguments: RunArguments, context: Context) -> Outcome:
     tiled = tile(paths, **place, **for_tile)
     if not (tiled.done or tiled.reused):
         return tiled
-    _check_sheet(space, training, for_train, tiled.failed)
+    _check_sheet(space, training, list(by_model.values()), for_train, tiled.failed)
     extracted = extract(**place, **for_extract, **own, tiling=tiled.path.name)
     if not (extracted.done or extracted.reused):
         raise WsipipeError(f"No slide could be extracted. {next(iter(extracted.failed.values()), '')}")
     if tiled.failed or extracted.failed:  # they are named at the end, and do not stop the run
         for_train["skip_missing"] = True
     trained = train(**place, **for_train, features=extracted.path.name)
-    drawn = heatmap(
-        paths,
-        **place,
-        **own,
-        manifest=config.settings(TileSettings, for_tile).manifest,
-        model=name,
-        gpu=extraction.gpu,
-        threads=training.threads,
-        weights=extraction.weights,
-    )
+    outcome = Outcome(trained.path, [*tiled.lines, *extracted.lines, *trained.lines])
+    for folder in trained.folders.values():
+        drawn = heatmap(
+            paths,
+            **place,
+            **own,
+            manifest=config.settings(TileSettings, for_tile).manifest,
+            model=folder.name,
+            gpu=extraction.gpu,
+            threads=training.threads,
+            weights=extraction.weights,
+        )
+        outcome.lines += drawn.lines
+        outcome.failed |= drawn.failed
+        outcome.done, outcome.reused, outcome.next_command = drawn.done, drawn.reused, drawn.next_command
+    outcome.failed |= trained.failed | extracted.failed | tiled.failed
+    return outcome
 
-    lines = [*tiled.lines, *extracted.lines, *trained.lines, *drawn.lines]
-    failed = drawn.failed | extracted.failed | tiled.failed
-    return Outcome(trained.path, lines, drawn.done, drawn.reused, failed, drawn.next_command)
 
-
-def _check_sheet(space: Workspace, settings: TrainSettings, given: dict[str, Any], failed: dict[str, str]) -> None:
+def _check_sheet(
+    space: Workspace,
+    settings: TrainSettings,
+    by_target: list[TrainSettings],
+    given: dict[str, Any],
+    failed: dict[str, str],
+) -> None:
     """A mistake in the sheet should show now, and not after hours of extraction."""
     records = cohort_records(space)
     usable = {record.slide_id: record.fingerprint for record in records if record.slide_id not in failed}
     obstacles = {slide_id: Obstacle(reason, is_waiting=False) for slide_id, reason in failed.items()}
     sheet = find_sheet(space, settings, records)
-    cohort, plan = label_and_split(sheet, settings, usable, obstacles)
-    idle_settings(sheet, cohort, plan, settings, given)
+    for one in by_target:
+        cohort, plan = label_and_split(sheet, one, usable, obstacles)
+        idle_settings(sheet, cohort, plan, one, given)

@@ -1,5 +1,6 @@
 """The named encoders, as rows of data. Imports no torch."""
 
+import re
 from typing import Any, NamedTuple
 
 from wsipipe.recipes import Colour, EncoderRecipe
@@ -111,6 +112,15 @@ _ROWS = [
 # fmt: on
 
 ENCODERS = {row.recipe.name: row for row in _ROWS}
+# As TRIDENT and STAMP call them
+_OTHER_NAMES = {
+    "uni_v1": "uni",
+    "uni_v2": "uni2-h",
+    "uni2": "uni2-h",
+    "conch_v1": "conch",
+    "gigapath": "prov-gigapath",
+    "midnight12k": "midnight",
+}
 # The commits that are downloaded. They are no part of a recipe, since the digest of the weights tells features apart.
 REVISIONS = {
     "resnet50": "78f3ecfdb38e06d9b8397f662e7ab8fee96026fa",
@@ -124,6 +134,16 @@ REVISIONS = {
     "phikon-v2": "2ae989a9c40cffaa27f0a6cb29cc94d1d6f9a5fd",
     "conch": "f9ca9f877171a28ade80228fb195ac5d79003357",
 }
+
+
+def catalog_name(name: str) -> str:
+    """The row that another tool means by this name, or else the name in lower case."""
+
+    def key(spelt: str) -> str:
+        return re.sub(r"[\W_]", "", spelt.casefold())
+
+    rows = {key(spelt): row for spelt, row in (_OTHER_NAMES | {row: row for row in ENCODERS}).items()}
+    return rows.get(key(name), name.casefold())
 
 
 def encoder_recipe(name: str) -> EncoderRecipe:

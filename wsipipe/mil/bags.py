@@ -1,5 +1,6 @@
 """A cohort's bags, held in memory as far as a budget allows."""
 
+import copy
 import itertools
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -70,6 +71,8 @@ class BagStore:
     ) -> None:
         self.sizes, self.width, self.device = list(reader.sizes), reader.width, torch.device(device)
         self._reader = reader
+        # Each bag's number in the reader, by which it is also kept
+        self._numbers: Sequence[int] = range(len(self.sizes))
         self._kept: dict[int, Tensor] = {}
         self._means: dict[int, Tensor] = {}
         self._atypical: dict[int, Atypical] = {}
@@ -79,13 +82,21 @@ class BagStore:
             free, _ = torch.cuda.mem_get_info(self.device)
             self._room = {self.device: int(free * _GPU_SHARE) - working, **self._room}
 
+    def subset(self, indices: Sequence[int]) -> "BagStore":
+        """These bags, numbered from 0. What either store has read or worked out, the other need not."""
+        subset = copy.copy(self)
+        subset.sizes = [self.sizes[index] for index in indices]
+        subset._numbers = [self._numbers[index] for index in indices]
+        return subset
+
     def read(self, index: int, rows: Tensor | None = None) -> Tensor:
         """Return a bag, or its ascending `rows`, on the device and in the stored precision."""
-        bag = self._kept.get(index)
+        number = self._numbers[index]
+        bag = self._kept.get(number)
         if bag is None:
             if rows is not None and not self._would_fit(index):
-                return to_device(torch.from_numpy(self._reader.read(index, rows.cpu().numpy())), self.device)
-            bag = self._keep(index, torch.from_numpy(self._reader.read(index)))
+                return to_device(torch.from_numpy(self._reader.read(number, rows.cpu().numpy())), self.device)
+            bag = self._keep(number, torch.from_numpy(self._reader.read(number)))
         if rows is not None:
             bag = bag.index_select(0, to_device(rows, bag.device))
         return to_device(bag, self.device)
@@ -93,19 +104,19 @@ class BagStore:
     def fill(self, threads: int) -> None:
         """Read as many bags as can be kept, several at a time: one thread leaves a disk and the other cores idle."""
         with ThreadPoolExecutor(threads) as pool:
-            wanted = itertools.takewhile(self._would_fit, range(len(self.sizes)))
-            for index, reading in run_ahead(
-                ((index, pool.submit(self._reader.read, index)) for index in wanted), threads
-            ):
-                self._keep(index, torch.from_numpy(reading.result()))
+            absent = (index for index, number in enumerate(self._numbers) if number not in self._kept)
+            wanted = (self._numbers[index] for index in itertools.takewhile(self._would_fit, absent))
+            readings = ((number, pool.submit(self._reader.read, number)) for number in wanted)
+            for number, reading in run_ahead(readings, threads):
+                self._keep(number, torch.from_numpy(reading.result()))
 
     def _would_fit(self, index: int) -> bool:
         return self.sizes[index] * self.width * torch.float32.itemsize <= max(self._room.values())
 
     def _mean(self, index: int) -> Tensor:
-        if index not in self._means:
-            self._means[index] = mean_patch(self.read(index))
-        return self._means[index]
+        if (number := self._numbers[index]) not in self._means:
+            self._means[number] = mean_patch(self.read(index))
+        return self._means[number]
 
     def means(self, indices: Iterable[int] | None = None) -> np.ndarray:
         """The mean patches [bags, width] of these bags, or of all."""
@@ -117,16 +128,16 @@ class BagStore:
 
     def atypical_rows(self, index: int) -> Atypical:
         """The rows of a bag's least typical patches. They depend on no label, so all folds share one read."""
-        if index not in self._atypical:
+        if (number := self._numbers[index]) not in self._atypical:
             bag = self.read(index)
-            self._means[index], self._atypical[index] = mean_patch(bag), atypical_rows(bag)
-        return self._atypical[index]
+            self._means[number], self._atypical[number] = mean_patch(bag), atypical_rows(bag)
+        return self._atypical[number]
 
-    def _keep(self, index: int, bag: Tensor) -> Tensor:
+    def _keep(self, number: int, bag: Tensor) -> Tensor:
         for place, room in self._room.items():
             if bag.nbytes <= room:
                 self._room[place] -= bag.nbytes
-                self._kept[index] = bag.to(place)
-                return self._kept[index]
+                self._kept[number] = bag.to(place)
+                return self._kept[number]
         release_freed_memory()
         return bag

@@ -188,7 +188,7 @@ def unused(hp: Hyperparameters, task: str) -> set[str]:
     values = {} if hp.model == "linear" else hp.flat()
     picks_an_epoch = values.get("select_by") in ("loss", "score")
     is_used = {
-        "balance_classes": task == "classification",
+        "balance_classes": task in ("classification", "ordinal"),
         "time_bins": task == "survival",
         "patience": picks_an_epoch,
         "min_epochs": picks_an_epoch and values["patience"] > 0,

@@ -5,7 +5,7 @@ from typing import Any
 
 from wsipipe.mil.config import is_blended
 from wsipipe.mil.options import SURVIVAL_RATE
-from wsipipe.results import Task, counted
+from wsipipe.results import CLASS_TASKS, Task, counted
 
 _AGGREGATORS = {
     "abmil": "attention-based MIL with {attention} attention (Ilse et al., 2018)",
@@ -22,8 +22,15 @@ _CHECKPOINTS = {
     "last": "the last epoch",
     "average": "the mean of the weights over the last three quarters of the epochs",
 }
+_LOSSES: dict[Task, str] = {
+    "classification": "cross-entropy",
+    "ordinal": "the cross-entropy of lying above each step between classes",
+    "regression": "a Huber loss",
+    "survival": "Cox's partial likelihood",
+}
 LINEAR_MODELS: dict[Task, str] = {
     "classification": "logistic regression (C = 0.03, classes weighted equally)",
+    "ordinal": "multinomial logistic regression (C = 0.03, classes weighted equally)",
     "regression": "ridge regression (with its penalty chosen by leaving one training slide out)",
     "survival": "ridge Cox regression (penalty 100)",
 }
@@ -34,9 +41,13 @@ def describe(values: Mapping[str, Any], task: Task, custom_name: str = "") -> st
     if values["model"] == "linear":
         return f"Each slide's mean features were standardised and given to {LINEAR_MODELS[task]}."
     sentences = [_network(values, custom_name)]
+    if values.get("cluster_weight") and values["model"] == "clam":
+        sentences.append(f"Its clustering loss had the weight {values['cluster_weight']:g}.")
+    if values["model"] == "mhim":
+        sentences.append(f"Its consistency loss had the weight {values['consistency_weight']:g}.")
     if is_blended(values):
         sentences += _blend(values)
-    sentences += [_on_whole_bags(values)] if "select_by" in values else _on_samples(values, task)
+    sentences += [_on_whole_bags(values, task)] if "select_by" in values else _on_samples(values, task)
     return " ".join(sentences)
 
 
@@ -57,16 +68,16 @@ def _network(values: Mapping[str, Any], custom_name: str) -> str:
 
 
 def _on_samples(values: Mapping[str, Any], task: Task) -> list[str]:
-    loss = {"classification": "cross-entropy", "regression": "a Huber loss", "survival": "Cox's partial likelihood"}[
-        task
-    ]
+    loss = _LOSSES[task]
     noise = ", with random noise added to the features" if values["bag_noise"] or values["tile_noise"] else ""
     sentences = [
-        f"The network was trained on {loss} with AdamW (learning rate {values['learning_rate']:g}) for "
+        f"The network was trained on {loss} with AdamW ({_rates(values)}) for "
         f"{counted(values['epochs'], 'epoch')} or {counted(values['min_steps'], 'step')}, whichever was more, on "
         f"batches of {counted(values['bags_per_step'], 'slide')} with {values['sampled_tiles']} sampled patches "
         f"each{noise}. Its weights were averaged over the run, and predictions used every patch."
     ]
+    if task in CLASS_TASKS and values["balance_classes"]:
+        sentences.append("Classes were drawn in proportion to the square root of their number of patients.")
     if task == "survival":
         sentences.append(f"For survival, the learning rate was multiplied by {SURVIVAL_RATE}.")
     if values["detectors"] and values["components"]:
@@ -77,16 +88,33 @@ def _on_samples(values: Mapping[str, Any], task: Task) -> list[str]:
     return sentences
 
 
-def _on_whole_bags(values: Mapping[str, Any]) -> str:
+def _rates(values: Mapping[str, Any]) -> str:
+    schedule = " on a cosine schedule" if values.get("cosine_schedule") else ""
+    dropout = f", dropout {values['dropout']:g}" if values.get("dropout") else ""
+    return f"learning rate {values['learning_rate']:g}{schedule}, weight decay {values['weight_decay']:g}{dropout}"
+
+
+def _loss_on_whole_bags(values: Mapping[str, Any], task: Task) -> str:
+    if task == "survival":
+        return f"the likelihood of discrete hazards in {values['time_bins']} bins of time"
+    remarks = []
+    if task in CLASS_TASKS and values["balance_classes"]:
+        remarks.append("classes weighted equally")
+    if task in CLASS_TASKS and values.get("label_smoothing"):
+        remarks.append(f"label smoothing {values['label_smoothing']:g}")
+    return _LOSSES[task] + (f" ({', '.join(remarks)})" if remarks else "")
+
+
+def _on_whole_bags(values: Mapping[str, Any], task: Task) -> str:
     length = f"up to {values['epochs']} epochs" if values["patience"] else f"{values['epochs']} epochs"
     if values["min_steps"]:
         length += f" (more if needed to reach {values['min_steps']} steps)"
     sampled = values["sampled_tiles"]
     patches = f"at most {sampled} sampled patches each" if sampled else "all their patches"
     return (
-        f"The network was trained with Adam (learning rate {values['learning_rate']:g}) for {length} on batches of up "
-        f"to {counted(values['bags_per_step'], 'slide')} with {patches}; {_CHECKPOINTS[values['select_by']]} was kept, "
-        "and predictions used every patch."
+        f"The network was trained on {_loss_on_whole_bags(values, task)} with Adam ({_rates(values)}) for {length}, on "
+        f"batches of up to {counted(values['bags_per_step'], 'slide')} with {patches}; "
+        f"{_CHECKPOINTS[values['select_by']]} was kept, and predictions used every patch."
     )
 
 

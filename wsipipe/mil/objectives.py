@@ -67,6 +67,20 @@ class Classification(Objective):
         return torch.stack([concordance(ranked[:, c], has[:, None] & ~has) for c, has in members.items()]).mean()
 
 
+class Ordinal(Classification):
+    """Ordered classes. The logits are a classifier's, and the loss grows with the distance from the true class."""
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """[B]: the cross-entropy of "above this step or not", summed over the steps between classes."""
+        logs = outputs.log_softmax(1)
+        at_or_below, above = logs.logcumsumexp(1)[:, :-1], logs.flip(1).logcumsumexp(1).flip(1)[:, 1:]
+        is_above = targets[:, None] > torch.arange(above.shape[1], device=outputs.device)
+        return -torch.where(is_above, above, at_or_below).sum(1) * self.weights[targets]
+
+
+CLASS_OBJECTIVES = {"classification": Classification, "ordinal": Ordinal}
+
+
 class Regression(Objective):
     """A number, learnt in standard deviations of the training targets."""
 

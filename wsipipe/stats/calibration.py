@@ -3,8 +3,6 @@
 SciPy is imported on use, since a run with nothing to do must not wait for it.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from wsipipe.results import Calibration, Cohort, Fold
@@ -14,6 +12,7 @@ from wsipipe.results import Calibration, Cohort, Fold
 _LOG_SCALE_SD = 0.25
 _SHIFT_SD = 0.15  # in units of the logits' typical size
 _DEGREES_OF_FREEDOM = 3
+_ABOVE_TIES = 1e-9  # so that rounding cannot call a score positive that equals the threshold
 
 
 def fit_calibration(
@@ -76,6 +75,7 @@ def probabilities(logits: np.ndarray, calibration: Calibration) -> np.ndarray:
     return softmax(calibration.scale * np.asarray(logits, dtype=float) + calibration.bias, -1)
 
 
-def mean_class_shares(calibrations: Sequence[Calibration]) -> tuple[float, ...]:
-    """The shares that go with probabilities averaged over these folds."""
-    return tuple(np.mean([calibration.class_shares for calibration in calibrations], axis=0).tolist())
+def threshold_for(specificity: float, of_negatives: np.ndarray) -> float:
+    """The probability that this share of new negatives should not exceed, going by these."""
+    quantile = np.quantile(of_negatives, specificity, method="weibull")
+    return float(np.clip(quantile * (1 + _ABOVE_TIES), _ABOVE_TIES, 1 - _ABOVE_TIES))

@@ -1,12 +1,12 @@
 """Curves and the worst errors, for the report."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
-from wsipipe.results import Cohort, Curve, Details, Mistake, counted, decide
-from wsipipe.stats.bootstrap import defined, resample
+from wsipipe.results import Cohort, Curve, Details, Mistake, decide
+from wsipipe.stats.bootstrap import resample
+from wsipipe.stats.hazards import kaplan_meier, log_rank_p, numbers_at_risk, risk_groups
 from wsipipe.stats.intervals import unseen_share
 from wsipipe.stats.metrics import Ranking, confidence_bins, scored_classes
 from wsipipe.stats.scored_rows import ScoredRows, by_patient
@@ -14,20 +14,14 @@ from wsipipe.stats.survival import concordance
 
 _MISTAKES = 12
 _BAND_RESAMPLES = 200
-_MAX_POINTS = 1000
 _GRID = np.linspace(0, 1, 101)
 
 
 def describe(cohort: Cohort, repeats: Sequence[ScoredRows]) -> Details:
     """The task's curves and worst errors, from each repeat's held-out rows."""
-    if cohort.target.task == "classification":
+    if cohort.target.classes:
         return _classification(cohort, repeats)
     return (_regression if cohort.target.task == "regression" else _survival)(cohort, repeats[0].once_each())
-
-
-def _curve(name: str, *series: np.ndarray) -> Curve:
-    kept = np.unique(np.linspace(0, len(series[0]) - 1, _MAX_POINTS).astype(int))
-    return Curve(name, *([float(f"{value:.5g}") for value in values[kept]] for values in series))
 
 
 def _worst(cohort: Cohort, rows: ScoredRows, sizes: np.ndarray, labels: list[str], calls: list[str]) -> list[Mistake]:
@@ -41,7 +35,7 @@ def _worst(cohort: Cohort, rows: ScoredRows, sizes: np.ndarray, labels: list[str
 
 def _classification(cohort: Cohort, repeats: Sequence[ScoredRows]) -> Details:
     classes, rows = cohort.target.classes, repeats[0].once_each()
-    labels, calls = rows.value.astype(int), decide(rows.scores, rows.class_shares)
+    labels, calls = rows.value.astype(int), decide(rows.scores, rows.class_shares, cohort.target.task)
     confusion = np.zeros((len(classes), len(classes)), dtype=int)
     np.add.at(confusion, (labels, calls), 1)
     curves = list(filter(None, (_class_curves(classes[index], index, repeats) for index in scored_classes(rows))))
@@ -50,13 +44,18 @@ def _classification(cohort: Cohort, repeats: Sequence[ScoredRows]) -> Details:
     counts = np.bincount(bins)
     observed = np.bincount(bins, right) / counts
     sizes = (1 - rows.scores[np.arange(len(rows)), labels]) * (labels != calls)
+    if cohort.target.task == "ordinal":  # the furthest off first, and of those the surest
+        sizes += np.maximum(np.abs(labels - calls) - 1, 0)
     name = classes[1] if len(classes) == 2 else "likeliest class"
     return Details(
         mistakes=_worst(cohort, rows, sizes, [classes[at] for at in labels], [classes[at] for at in calls]),
         roc=[roc for roc, _ in curves],
         precision_recall=[precision for _, precision in curves],
-        reliability=[_curve(name, np.bincount(bins, probability) / counts, observed, *_wilson(observed, counts))],
+        reliability=[
+            Curve.thinned(name, np.bincount(bins, probability) / counts, observed, *_wilson(observed, counts))
+        ],
         confusion=confusion.tolist(),
+        mistake_count=int((labels != calls).sum()),
     )
 
 
@@ -93,7 +92,9 @@ def _class_curves(name: str, index: int, repeats: Sequence[ScoredRows]) -> tuple
     roc, precision = (
         _with_band(curves, unseen) for curves in resample(on_grid, repeats[0].group, _BAND_RESAMPLES).values()
     )
-    return _curve(name, np.append(0, _GRID), *np.pad(roc, ((0, 0), (1, 0)))), _curve(name, _GRID, *precision)
+    return Curve.thinned(name, np.append(0, _GRID), *np.pad(roc, ((0, 0), (1, 0)))), Curve.thinned(
+        name, _GRID, *precision
+    )
 
 
 def _with_band(resampled: np.ndarray, unseen: float) -> np.ndarray:
@@ -104,40 +105,27 @@ def _with_band(resampled: np.ndarray, unseen: float) -> np.ndarray:
 
 def _regression(cohort: Cohort, rows: ScoredRows) -> Details:
     predicted = rows.scores[:, 0]
-    labels, calls = ([f"{value:.5g}" for value in values] for values in (rows.value, predicted))
+    labels, calls = [f"{value:g}" for value in rows.value], [f"{float(f'{value:.3g}'):g}" for value in predicted]
     return Details(
         mistakes=_worst(cohort, rows, np.abs(predicted - rows.value), labels, calls),
-        scatter=[_curve(cohort.target.column, rows.value, predicted)],
+        scatter=[Curve.thinned(cohort.target.column, rows.value, predicted)],
     )
 
 
 def _survival(cohort: Cohort, rows: ScoredRows) -> Details:
-    from scipy import stats  # slow to import, and only survival needs it
-
     patients = by_patient(cohort, rows)[0]
     if not len(patients):
         return Details()
-    risk = patients.scores[:, 0]
-    sizes, high = np.zeros(len(patients)), np.zeros(len(patients), bool)
+    risk, sizes = patients.scores[:, 0], np.zeros(len(patients))
     for members in patients.fold_members():  # each fold's risks have a scale of their own
         event = patients.event[members]
         concordant, comparable = concordance(patients.value[members], event, risk[members])(np.ones((1, len(members))))
         sizes[members[event]] = (comparable - concordant)[0] / len(members)
-        high[members] = risk[members] > np.median(risk[members])
-    labels, calls = [f"event at {time:g}" for time in patients.value], [f"risk {value:.3g}" for value in risk]
-
-    halves = {name: patients[mask] for name, mask in {"Low risk": ~high, "High risk": high}.items() if mask.any()}
-    samples = [stats.CensoredData.right_censored(half.value, ~half.event) for half in halves.values()]
-    curves = []
-    for (name, half), sample in zip(halves.items(), samples, strict=True):
-        survival = stats.ecdf(sample).sf
-        times, surviving = np.append(0, survival.quantiles), np.append(1, survival.probabilities)
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # no interval at 0% or 100%
-            interval = survival.confidence_interval(method="log-log")
-        band = np.array([np.append(1, bound.probabilities) for bound in (interval.low, interval.high)])
-        band = np.where(np.isnan(band), surviving, band)
-        title = f"{name}: {counted(len(half), 'patient')}, {counted(int(half.event.sum()), 'event')}"
-        curves.append(_curve(title, times, surviving, *band))
-    with np.errstate(divide="ignore", invalid="ignore"):
-        log_rank_p = defined(stats.logrank(*samples).pvalue) if len(samples) == 2 and patients.event.any() else None
-    return Details(_worst(cohort, patients, sizes, labels, calls), kaplan_meier=curves, log_rank_p=log_rank_p)
+    labels, calls = [f"event at {time:g}" for time in patients.value], [f"risk {value:.2f}" for value in risk]
+    groups = risk_groups(patients)
+    return Details(
+        mistakes=_worst(cohort, patients, sizes, labels, calls),
+        kaplan_meier=[kaplan_meier(name, group) for name, group in groups.items()],
+        log_rank_p=log_rank_p(list(groups.values())),
+        at_risk=numbers_at_risk(groups),
+    )

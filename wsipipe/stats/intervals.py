@@ -36,7 +36,7 @@ def scale_of(task: Task, metric: str, rows: ScoredRows) -> Scale:
         return Scale(0, 1, unseen_share(rows.group[rows.event]))
     if metric in ("mae", "rmse"):
         return Scale(0, float(np.ptp([rows.value, rows.scores[:, 0]])), everyone)
-    if task == "regression":
+    if task == "regression" or metric == "quadratic_kappa":
         return Scale(-1, 1, everyone, (-math.inf, 1) if metric == "r2" else None)
     if metric in ("accuracy", "brier", "ece"):
         return Scale(0, 2 if metric == "brier" and rows.scores.shape[1] > 2 else 1, everyone)
@@ -51,7 +51,7 @@ def chance_of(metric: str, rows: ScoredRows) -> float | None:
     """The metric's value when the scores say nothing, if it has a fixed one."""
     if metric == "balanced_accuracy":
         return 1 / rows.scores.shape[1]
-    return {"auc": 0.5, "c_index": 0.5, "pearson": 0.0, "spearman": 0.0}.get(metric)
+    return {"auc": 0.5, "c_index": 0.5, "pearson": 0.0, "spearman": 0.0, "quadratic_kappa": 0.0}.get(metric)
 
 
 def fold_mean(by_fold: np.ndarray, repeat_count: int, scale: Scale, chance: float | None = None) -> Estimate:
@@ -72,14 +72,26 @@ def fold_mean(by_fold: np.ndarray, repeat_count: int, scale: Scale, chance: floa
     between_folds = _beyond_sampling(sd or 0, fold_count / repeat_count, float(resampled.var()))
     below = max(math.hypot(middle - low, between_folds), scale.unseen_share * (mean - scale.lowest))
     above = max(math.hypot(high - middle, between_folds), scale.unseen_share * (scale.highest - mean))
-    # Folds train on each other's test patients, so a fluke of the cohort counts twice. With nothing real to learn,
-    # that doubles the variance.
-    reach = math.hypot(math.sqrt(2) * (high - low) / 2, between_folds)
     lowest, highest = scale.limits or (scale.lowest, scale.highest)
     low, high = max(mean - below, lowest), min(mean + above, highest)
-    if chance is not None and fold_count > repeat_count and abs(mean - chance) <= reach:
+    if chance is not None and abs(mean - chance) < distance_to_clear_chance(by_fold, repeat_count):
         low, high = min(low, chance), max(high, chance)
     return Estimate(mean, min(low, mean), max(high, mean), sd, fold_count)
+
+
+def distance_to_clear_chance(by_fold: np.ndarray, repeat_count: int) -> float:
+    """How far from chance a cross-validated figure must lie.
+
+    Folds train on each other's test patients, so a fluke of the cohort counts twice. With nothing real to learn, that
+    doubles the variance.
+    """
+    by_fold = by_fold[:, np.isfinite(by_fold[0])]
+    if by_fold.shape[1] <= repeat_count:
+        return 0
+    resampled = by_fold[1:].mean(1)
+    low, high = np.nanquantile(resampled, [TAIL, 1 - TAIL])
+    between_folds = _beyond_sampling(by_fold[0].std(ddof=1), by_fold.shape[1] / repeat_count, np.nanvar(resampled))
+    return math.hypot(math.sqrt(2) * (high - low) / 2, between_folds)
 
 
 def _beyond_sampling(sd: float, folds_in_repeat: float, sampling_variance: float) -> float:

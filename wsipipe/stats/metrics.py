@@ -1,6 +1,6 @@
 """Metrics under many weightings at once: each takes weights [K, rows] and gives K values, NaN where undefined."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -12,9 +12,10 @@ from wsipipe.stats.survival import concordance
 CALIBRATION_BINS = 10
 
 
-def statistics_by_fold(task: Task, repeats: Sequence[ScoredRows]) -> Statistics:
-    """The task's metrics as a function of the weights. Each is [K, folds of all repeats]."""
-    folds = [(members, _STATISTICS[task](rows[members])) for rows in repeats for members in rows.fold_members()]
+def statistics_by_fold(task: Task, repeats: Sequence[ScoredRows], needed: str | None = None) -> Statistics:
+    """The task's metrics as a function of the weights, or at least the one `needed`: [K, folds of all repeats]."""
+    statistics = _kappa if needed == "quadratic_kappa" else _STATISTICS[task]
+    folds = [(members, statistics(rows[members])) for rows in repeats for members in rows.fold_members()]
 
     def compute(weights: np.ndarray) -> dict[str, np.ndarray]:
         results = [of_fold(weights.take(members, axis=1)) for members, of_fold in folds]
@@ -71,9 +72,9 @@ def confidence_bins(rows: ScoredRows) -> tuple[np.ndarray, np.ndarray, np.ndarra
     return probability, rows.value == claimed, bins
 
 
-def _classification(rows: ScoredRows) -> Statistics:
+def _classification(rows: ScoredRows, task: Task = "classification") -> Statistics:
     one_hot = np.eye(rows.scores.shape[1])
-    truth, called = one_hot[rows.value.astype(int)], one_hot[decide(rows.scores, rows.class_shares)]
+    truth, called = one_hot[rows.value.astype(int)], one_hot[decide(rows.scores, rows.class_shares, task)]
     scored, present = scored_classes(rows), np.flatnonzero(truth.any(0))
     rankings = [Ranking(rows.scores[:, index]) for index in scored]
     squared_error = ((rows.scores - truth) ** 2).sum(1) / (2 if len(one_hot) == 2 else 1)
@@ -103,6 +104,24 @@ def _classification(rows: ScoredRows) -> Statistics:
             "brier": weights @ squared_error / total,
             "ece": np.abs(weights @ gaps).sum(1) / total,
         }
+
+    return compute
+
+
+def _ordinal(rows: ScoredRows) -> Statistics:
+    kappa, of_classes = _kappa(rows), _classification(rows, "ordinal")
+    return lambda weights: kappa(weights) | of_classes(weights)
+
+
+def _kappa(rows: ScoredRows) -> Statistics:
+    called = decide(rows.scores, rows.class_shares, "ordinal")
+    if_two_classes = 1 if np.ptp(rows.value) else np.nan
+
+    def compute(weights: np.ndarray) -> dict[str, np.ndarray]:
+        shares = weights / weights.sum(1, keepdims=True)
+        by_chance = shares @ rows.value**2 + shares @ called**2 - 2 * (shares @ rows.value) * (shares @ called)
+        kappa = 1 - shares @ (rows.value - called) ** 2 / by_chance
+        return {"quadratic_kappa": kappa * if_two_classes}
 
     return compute
 
@@ -147,4 +166,9 @@ def _survival(rows: ScoredRows) -> Statistics:
     return compute
 
 
-_STATISTICS = {"classification": _classification, "regression": _regression, "survival": _survival}
+_STATISTICS: dict[Task, Callable[[ScoredRows], Statistics]] = {
+    "classification": _classification,
+    "ordinal": _ordinal,
+    "regression": _regression,
+    "survival": _survival,
+}

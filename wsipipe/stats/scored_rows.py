@@ -20,12 +20,18 @@ class ScoredRows:
     event: np.ndarray
     scores: np.ndarray  # [rows, classes], or [rows, 1]
     class_shares: np.ndarray  # like scores
+    risk_cutoff: np.ndarray
 
     def __len__(self) -> int:
         return len(self.bag)
 
     def __getitem__(self, rows: np.ndarray) -> "ScoredRows":
         return ScoredRows(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    @property
+    def is_high_risk(self) -> np.ndarray:
+        """Whether each row's risk is above its fold's cut-off."""
+        return self.scores[:, 0] > self.risk_cutoff
 
     def once_each(self) -> "ScoredRows":
         """Each bag's first row. Given folds may test a bag several times, and counts must not."""
@@ -53,6 +59,7 @@ def by_repeat(cohort: Cohort, held_out: Sequence[HeldOut]) -> list[ScoredRows]:
             event=np.array([bag.event for bag in bags]),
             scores=np.array([scores for part in parts for scores in part.scores], dtype=float),
             class_shares=np.repeat([part.class_shares or (1.0,) for part in parts], sizes, axis=0),
+            risk_cutoff=np.repeat([part.risk_cutoff or 0.0 for part in parts], sizes),
         )
         if len(broken := indices[~np.isfinite(rows.scores).all(1)]):
             raise WsipipeError(

@@ -24,8 +24,13 @@ from wsipipe.stats.scored_rows import ScoredRows, by_repeat
 _FOLDS = 5
 _MAX_BAGS_FOR_FEATURES = 5000
 _MAX_SITES_FOR_FEATURES = 200
-_CONFOUNDED_FROM = {"auc": 0.65, "r2": 0.1, "c_index": 0.6}
-_SITE_METRICS = {"classification": ("accuracy", "auc"), "regression": ("mae", "r2"), "survival": ("c_index",)}
+_CONFOUNDED_FROM = {"auc": 0.65, "r2": 0.1, "c_index": 0.6, "quadratic_kappa": 0.2}
+_SITE_METRICS = {
+    "classification": ("accuracy", "auc"),
+    "ordinal": ("accuracy", "quadratic_kappa"),
+    "regression": ("mae", "r2"),
+    "survival": ("c_index",),
+}
 
 
 def audit_sites(
@@ -56,8 +61,8 @@ def audit_sites(
         (None, 0) if mean_features is None else _site_from_features(mean_features[known], sites, groups)
     )
     sentence, confounded = _verdict(cohort, site_rows, from_site)
-    titles = {"classification": list(cohort.target.classes), "regression": ["Mean"], "survival": ["Events", "Censored"]}
-    return SiteAudit(sentence, confounded, titles[task], site_rows, from_site, from_features, compared)
+    titles = list(cohort.target.classes) or (["Mean"] if task == "regression" else ["Events", "Censored"])
+    return SiteAudit(sentence, confounded, titles, site_rows, from_site, from_features, compared)
 
 
 def _metrics_of_site(task: Task, repeats: list[ScoredRows]) -> dict[str, float | None]:
@@ -70,7 +75,8 @@ def _labels(cohort: Cohort, bags: list[LabelledBag]) -> list[float]:
     if cohort.target.task == "regression":
         return [float(np.mean([bag.value for bag in bags]))]
     if cohort.target.task == "survival":
-        return [sum(bag.event for bag in bags), sum(not bag.event for bag in bags)]
+        with_event = {bag.case_id for bag in bags if bag.event}
+        return [len(with_event), len({bag.case_id for bag in bags} - with_event)]
     return np.bincount([int(bag.value) for bag in bags], minlength=len(cohort.target.classes)).tolist()
 
 
@@ -79,7 +85,7 @@ def _label_from_site(cohort: Cohort, known: np.ndarray, sites: np.ndarray, group
     task = cohort.target.task
     value = np.array([cohort.bags[index].value for index in known])
     event = np.array([cohort.bags[index].event for index in known])
-    if task == "classification":
+    if cohort.target.classes:
         outcome, strata = np.eye(len(cohort.target.classes))[value.astype(int)], value
     else:
         outcome, strata = (event if task == "survival" else value)[:, None].astype(float), event
@@ -95,7 +101,7 @@ def _label_from_site(cohort: Cohort, known: np.ndarray, sites: np.ndarray, group
         np.add.at(totals, sites[seen], outcome[seen])
         sizes = np.bincount(sites[seen], exposure[seen], len(totals)) + exposure[seen].mean()
         scores[~seen] = (totals / sizes[:, None])[sites[~seen]]
-    rows = ScoredRows(known, groups, folds, value, event, scores, np.ones_like(scores))
+    rows = ScoredRows(known, groups, folds, value, event, scores, np.ones_like(scores), np.zeros(len(scores)))
     return metrics(task, [rows])[MAIN_METRIC[task]]
 
 

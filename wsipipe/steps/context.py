@@ -3,12 +3,13 @@
 import functools
 import inspect
 import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple, ParamSpec, TypeVar, get_type_hints
 
-from wsipipe.errors import WsipipeError
+from wsipipe.errors import UsageError, WsipipeError
 from wsipipe.settings import (
     AggregatorClass,
     Config,
@@ -28,6 +29,7 @@ A = TypeVar("A")
 R = TypeVar("R")
 
 SlidePaths = PathLike | Iterable[PathLike]
+NOT_IN_A_NAME = re.compile(r"[/\\\x00-\x1f]")
 
 
 @keywords
@@ -120,6 +122,13 @@ def existing(path: PathLike, flag: str, *, folder: bool = False) -> Path:
     if not (found.is_dir() if folder else found.is_file()):
         raise WsipipeError(f"{flag} {path}: there is no such {'folder' if folder else 'file'}. Check the path.")
     return found
+
+
+def folder_name(name: str) -> str:
+    """A --name, if a folder can have it."""
+    if name.startswith(".") or NOT_IN_A_NAME.search(name) or len(name.encode()) > 200:
+        raise UsageError(f"--name {name!r} must be a folder name of up to 200 bytes, with no slash or leading dot.")
+    return name
 
 
 def require_gpu(wanted: bool) -> None:

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from wsipipe.cohort.cells import text_key
 from wsipipe.errors import UsageError, WsipipeError
 from wsipipe.results import Cohort, Target
-from wsipipe.settings import TrainSettings
+from wsipipe.settings import TrainSettings, listed
 from wsipipe.steps.context import existing
 from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.records import SlideRecord
@@ -30,18 +31,36 @@ def find_sheet(space: Workspace, settings: TrainSettings, records: list[SlideRec
             return found[0]
     raise WsipipeError(
         "There is no labels.csv here or beside the slides. Give a sheet with the columns slide_id and "
-        f"{settings.time or settings.target} by --labels FILE."
+        f"{settings.time or ', '.join(listed(settings.target))} by --labels FILE."
     )
 
 
 def target_of(settings: TrainSettings) -> Target:
-    """What the options ask to predict. Its classes are not yet known."""
+    """What the options ask to predict, of one --target. Its classes are known only from --order."""
+    columns = listed(settings.target)
+    if len(columns) != 1:
+        raise UsageError(f"target is {settings.target!r}. Name one column.")
     if settings.time and settings.task != "classification":
         raise UsageError("--time trains for survival, which does not go with --task. Leave one out.")
-    if settings.time and settings.target not in ("label", settings.time):
+    if settings.time and columns[0] not in ("label", settings.time):
         raise UsageError("--time trains for survival, which does not go with --target. Leave one out.")
     task = "survival" if settings.time else settings.task
-    return Target(task, settings.time or settings.target, settings.event, settings.censored, settings.positive)
+    column = settings.time or columns[0]
+    return Target(task, column, settings.event, settings.censored, settings.positive, _ordered_classes(settings))
+
+
+def _ordered_classes(settings: TrainSettings) -> tuple[str, ...]:
+    if settings.order is None:
+        return ()
+    if settings.task != "ordinal":
+        raise UsageError("--order is for --task ordinal. Add that, or leave it out.")
+    given = [settings.order] if isinstance(settings.order, str) else list(map(str, settings.order))
+    classes = tuple(name.strip() for name in (given[0].split(",") if len(given) == 1 else given))
+    if len(classes) < 2 or not all(classes) or len(set(map(text_key, classes))) < len(classes):
+        raise UsageError(
+            f"--order {','.join(classes)} must list two or more classes, each once, as in --order G1,G2,G3."
+        )
+    return classes
 
 
 def target_array(cohort: Cohort) -> np.ndarray:

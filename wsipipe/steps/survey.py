@@ -99,6 +99,9 @@ class Survey:
             figure = None
         if figure is None:
             return "damaged; copy its folder again, or repeat its `wsipipe train`"
+        if model.card.exported:
+            self.current_models.append(name)
+            return f"exported; {figure}"
         if reason := self._why_out_of_date(model.card):
             return f"out of date, as {reason}"
         self.current_models.append(name)

@@ -16,7 +16,7 @@ from wsipipe.steps.inference.placement import Placement, place
 from wsipipe.steps.inference.scoring import Scoring
 from wsipipe.viewer.slide_list import current_predictions, list_slides
 from wsipipe.views.heatmaps.score_grid import ScoreGrid, evidence_limit, most_attended, score_grid
-from wsipipe.views.verdict import BASES, evidence_names, verdict
+from wsipipe.views.verdict import evidence_names, verdict
 from wsipipe.workspace.arrays import read_arrays
 from wsipipe.workspace.freshness import KnownSlide, mpp_of, replaced_slides
 from wsipipe.workspace.inventory import Inventory
@@ -116,7 +116,7 @@ class Browser:
             limit = f"{evidence_limit(values):.2g}"
             layers.append({"name": f"Evidence: {name}", "low": f"against, −{limit}", "high": f"for, +{limit}"})
         return facts | {
-            "summary": f"{verdict(target, score.scores, score.class_shares)}; {BASES[maps.prediction.basis]}",
+            "summary": f"{verdict(target, score.scores, score.class_shares)}; {self.model.basis_text(maps.prediction)}",
             "layers": layers,
             "mapBox": [*(grid.origin_px - corner).tolist(), *(side * grid.cell_px for side in grid.shape[::-1])],
             "top": (maps.top_corners - corner).tolist(),

@@ -39,7 +39,7 @@ def _row(
 ) -> ListedSlide:
     wrong, severity = False, scores[0] if target.task == "survival" else 0.0
     if bag and target.classes:
-        wrong, severity = int(decide(scores, shares)) != bag.value, 1 - scores[int(bag.value)]
+        wrong, severity = int(decide(scores, shares, target.task)) != bag.value, 1 - scores[int(bag.value)]
     elif bag and target.task == "regression":
         severity = abs(scores[0] - bag.value)
     return ListedSlide(slide_id, verdict(target, scores, shares), label_text(target, bag), wrong, unlike, severity)

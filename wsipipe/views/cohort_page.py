@@ -47,7 +47,7 @@ def render_cohort_page(title: str, rows: list[SlideRow], encoder_widths: dict[st
         pictured=[row for row in rows if row.preview][:_PICTURED],
         problems=[row for row in rows if row.status == "failed"],
         statuses=Counter(row.status for row in rows),
-        scanners=scanners.most_common(6),
+        scanners=scanners.most_common(),
         patch_count=patch_count,
         tissue_mm2=sum(row.tissue_mm2 for row in rows),
         disk_bytes={name: feature_bytes(patch_count, width) for name, width in encoder_widths.items()},

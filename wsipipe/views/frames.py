@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import asdict
 
+from wsipipe.findings import CovariateFindings, HazardRatio, Subgroup
 from wsipipe.results import Comparison, Evaluation, ModelPart
+from wsipipe.views.exhibits.table import Entry, Table
 from wsipipe.views.tables import Row, column_names, spell
 
 if TYPE_CHECKING:
@@ -61,3 +63,49 @@ def parts_frame(parts: Sequence[ModelPart]) -> "pandas.DataFrame":
         rows.append((part.name, part.metric, part.weight, own.value, own.low, own.high, lead, part.p_value))
     table = pandas.DataFrame(rows, columns=["part", "metric", *figures]).set_index("part")
     return table.astype(dict.fromkeys(figures, float))
+
+
+def arms_frame(findings: CovariateFindings | None) -> "pandas.DataFrame":
+    """A row for "slide", "covariates" and "both". It is empty without covariates."""
+    import pandas
+
+    leads = {
+        one.other: (one.difference.value, one.p_value) for one in (findings.differences["both"] if findings else ())
+    }
+    rows = {
+        arm: (own.value, own.low, own.high, *leads.get(arm, (None, None)))
+        for arm, own in (findings.estimates if findings else {}).items()
+    }
+    columns = ["value", "low", "high", "lead_of_both", "p_value"]
+    return pandas.DataFrame.from_dict(rows, "index", float, columns).rename_axis("arm")
+
+
+def subgroups_frame(subgroups: Sequence[Subgroup]) -> "pandas.DataFrame":
+    """A row for each subgroup, with `<metric>`, `<metric>_low` and `<metric>_high`."""
+    import pandas
+
+    rows: list[dict[str, Entry]] = [{"patients": one.patients, **one.result.metrics} for one in subgroups]
+    index = pandas.MultiIndex.from_tuples([(one.column, one.value) for one in subgroups], names=["column", "value"])
+    return pandas.DataFrame(Table("", "", rows).plain_rows, index, dtype=float)
+
+
+def hazards_frame(hazards: Sequence[HazardRatio]) -> "pandas.DataFrame":
+    """A row for each term of a Cox model."""
+    import pandas
+
+    rows = [
+        (
+            one.source,
+            one.contrast,
+            one.is_adjusted,
+            one.ratio.value,
+            one.ratio.low,
+            one.ratio.high,
+            one.p_value,
+            one.patients,
+            one.events,
+        )
+        for one in hazards
+    ]
+    columns = ["source", "contrast", "is_adjusted", "value", "low", "high", "p_value", "patients", "events"]
+    return pandas.DataFrame(rows, columns=columns).astype(dict.fromkeys(columns[3:7], float))

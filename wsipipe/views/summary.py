@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from wsipipe.findings import ARM_TITLES, HIGH_AGAINST_LOW, CovariateFindings, HazardRatio, Subgroup
 from wsipipe.results import (
     MAIN_METRIC,
     METRIC_TITLES,
@@ -11,12 +12,21 @@ from wsipipe.results import (
     Evaluation,
     ModelPart,
     SiteAudit,
+    Target,
     counted,
     format_number,
     format_p_value,
 )
+from wsipipe.views.exhibits.digits import estimate_text
 
 _NAMES_SHOWN = 5
+_SUBGROUPS_SHOWN = 12
+
+
+def task_title(target: Target) -> str:
+    """Such as "Classification of label"."""
+    lead = {"survival": "Survival, from", "ordinal": "Ordinal classification of"}
+    return f"{lead.get(target.task, f'{target.task.capitalize()} of')} {target.column}"
 
 
 def cohort_lines(cohort: Cohort) -> list[str]:
@@ -27,7 +37,7 @@ def cohort_lines(cohort: Cohort) -> list[str]:
     if target.classes:
         counts = Counter(target.classes[int(bag.value)] for bag in bags for _ in bag.slide_ids)
         line += ": " + ", ".join(f"{name} ({counts[name]:,})" for name in target.classes)
-        line += f"; the positive class is {target.classes[1]}" if len(target.classes) == 2 else ""
+        line += f"; the positive class is {target.classes[1]}" if target.is_binary else ""
     elif target.task == "survival":
         line += f", {len({bag.case_id for bag in bags if bag.event}):,} with an event"
     return [line, *exclusion_lines(cohort), *cohort.notes]
@@ -65,14 +75,16 @@ def summary_lines(evaluation: Evaluation) -> list[str]:
     return lines + evaluation.notes
 
 
-def finding_lines(
-    audit: SiteAudit | None, comparisons: Sequence[Comparison], parts: Sequence[ModelPart] = ()
-) -> list[str]:
-    """The site audit's verdict, and a line for each paired test."""
-    lines = [f"{'Warning' if audit.confounded else 'Sites'}: {audit.sentence}"] if audit else []
-    lines += [
+def site_lines(audit: SiteAudit | None) -> list[str]:
+    """The site audit's verdict."""
+    return [f"{'Warning' if audit.confounded else 'Sites'}: {audit.sentence}"] if audit else []
+
+
+def comparison_lines(parts: Sequence[ModelPart], comparisons: Sequence[Comparison]) -> list[str]:
+    """A line for each paired test."""
+    lines = [
         f"A linear model on mean features gets {METRIC_TITLES[part.metric]} {format_number(part.estimate.value)}. "
-        f"This model's lead is {part.difference}, {format_p_value(part.p_value)}"
+        f"The network's lead is {part.difference}, {format_p_value(part.p_value)}"
         for part in parts
         if part.difference
     ]
@@ -81,3 +93,46 @@ def finding_lines(
         f"{format_p_value(paired.p_value)}"
         for paired in comparisons
     ]
+
+
+def covariate_lines(findings: CovariateFindings | None) -> list[str]:
+    """The three arms, and what the slide adds to the covariates."""
+    if not findings:
+        return []
+    arms = ", ".join(f"{ARM_TITLES[arm].lower()} {format_number(one.value)}" for arm, one in findings.estimates.items())
+    added = findings.differences["both"][0]
+    return [
+        f"{METRIC_TITLES[findings.metric]} by {findings.unit} from {arms}",
+        f"To the covariates, the slide adds {estimate_text(added.difference)}, {format_p_value(added.p_value)}",
+    ]
+
+
+def hazard_title(hazard: HazardRatio, has_covariates: bool) -> str:
+    """Such as "Slide, per SD of risk, adjusted"."""
+    if hazard.source == "covariate":
+        return f"{hazard.contrast}, adjusted"
+    if not has_covariates:
+        return hazard.contrast[0].upper() + hazard.contrast[1:]
+    source = "Both together" if hazard.source == "model" else "Slide"
+    return f"{source}, {hazard.contrast}{', adjusted' if hazard.is_adjusted else ''}"
+
+
+def hazard_lines(hazards: Sequence[HazardRatio]) -> list[str]:
+    """Those of the risk groups."""
+    has_covariates = any(one.is_adjusted for one in hazards)
+    return [
+        f"{hazard_title(one, has_covariates)}: hazard ratio {estimate_text(one.ratio)}, {format_p_value(one.p_value)}"
+        for one in hazards
+        if one.contrast == HIGH_AGAINST_LOW and one.ratio.value
+    ]
+
+
+def subgroup_lines(subgroups: Sequence[Subgroup]) -> list[str]:
+    """The main metric in each of the first few."""
+    lines = []
+    for one in subgroups[:_SUBGROUPS_SHOWN]:
+        metric, estimate = next(iter(one.result.metrics.items()))
+        figure = "undefined" if estimate.value is None else estimate_text(estimate)
+        lines.append(f"{one.column} {one.value}, {counted(one.patients, 'patient')}: {METRIC_TITLES[metric]} {figure}")
+    more = len(subgroups) - _SUBGROUPS_SHOWN
+    return lines + [f"The report has {more:,} more subgroups."] * (more > 0)

@@ -24,7 +24,7 @@ def csv_text(rows: Sequence[Mapping[str, Cell]]) -> str:
     return text.getvalue()
 
 
-def column_names(rows: Sequence[Mapping[str, Cell]]) -> list[str]:
+def column_names(rows: Sequence[Mapping[str, object]]) -> list[str]:
     """The rows' keys, in order of first use."""
     return list(dict.fromkeys(name for row in rows for name in row))
 
@@ -47,24 +47,40 @@ def label_cells(target: Target, bag: LabelledBag | None) -> Row:
     return {"label": target.classes[int(bag.value)] if target.classes else bag.value}
 
 
-def prediction_cells(target: Target, scores: Sequence[float], class_shares: Sequence[float] = ()) -> Row:
-    """`prediction` and `p_<class>` from one bag's probabilities; or `prediction`; or `risk`."""
-    if target.task != "classification":
-        return {"risk" if target.task == "survival" else "prediction": scores[0]}
-    return {
-        "prediction": target.classes[int(decide(scores, class_shares))],
-        **{f"p_{name}": score for name, score in zip(target.classes, scores, strict=True)},
-    }
+def prediction_cells(
+    target: Target, scores: Sequence[float], class_shares: Sequence[float] = (), risk_cutoff: float | None = None
+) -> Row:
+    """`prediction` and `p_<class>` from one bag's probabilities; or `prediction`; or `risk` and `risk_group`."""
+    cells = _score_cells(target, scores)
+    if target.classes:
+        return {"prediction": target.classes[int(decide(scores, class_shares, target.task))], **cells}
+    return cells | ({"risk_group": "high" if scores[0] > (risk_cutoff or 0) else "low"} if "risk" in cells else {})
 
 
-def held_out_rows(cohort: Cohort, held_out: Sequence[HeldOut]) -> list[Row]:
+def _score_cells(target: Target, scores: Sequence[float], prefix: str = "") -> Row:
+    names = [f"p_{name}" for name in target.classes] or ["risk" if target.task == "survival" else "prediction"]
+    return {prefix + name: score for name, score in zip(names, scores, strict=True)}
+
+
+def arm_cells(target: Target, scores_by_arm: Mapping[str, Sequence[float]]) -> Row:
+    """The scores from the slide and from the covariates alone, such as `slide_risk` and `covariates_risk`."""
+    by_arm = (_score_cells(target, scores, f"{arm}_") for arm, scores in scores_by_arm.items())
+    return {name: cell for cells in by_arm for name, cell in cells.items()}
+
+
+def held_out_rows(
+    cohort: Cohort, held_out: Sequence[HeldOut], alone: Mapping[str, Sequence[HeldOut]] | None = None
+) -> list[Row]:
     """One row for each slide and repeat. Pooled slides each carry their patient's prediction."""
-    bags = {bag.name: bag for bag in cohort.bags}
+    bags, target = {bag.name: bag for bag in cohort.bags}, cohort.target
     repeated = any(part.repeat for part in held_out)
     rows = []
-    for part in held_out:
-        for name, scores in zip(part.bag_names, part.scores, strict=True):
-            cells = label_cells(cohort.target, bags[name]) | prediction_cells(cohort.target, scores, part.class_shares)
+    for index, part in enumerate(held_out):
+        for at, (name, scores) in enumerate(zip(part.bag_names, part.scores, strict=True)):
+            cells = label_cells(target, bags[name]) | prediction_cells(
+                target, scores, part.class_shares, part.risk_cutoff
+            )
+            cells |= arm_cells(target, {arm: parts[index].scores[at] for arm, parts in (alone or {}).items()})
             rows += [row | cells for row in _slide_rows(bags[name], part.repeat if repeated else None, part.fold)]
     return sorted(rows, key=lambda row: (row.get("repeat"), row["slide_id"]))
 

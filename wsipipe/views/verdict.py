@@ -9,12 +9,15 @@ BASES = {
     "new": "a new patient, scored by all folds",
     "trained on": "the model trained on this patient",
 }
+UNKNOWN_TRAINING_SET = (
+    "An exported model does not know whom it was trained on. If any of these patients were, their scores flatter it."
+)
 
 
 def verdict(target: Target, scores: Sequence[float], class_shares: Sequence[float]) -> str:
     """Such as "tumor (p = 0.981)" or "risk 0.310"."""
     if target.classes:
-        index = int(decide(scores, class_shares))
+        index = int(decide(scores, class_shares, target.task))
         return f"{target.classes[index]} (p = {scores[index]:.3f})"
     return f"{'risk' if target.task == 'survival' else target.column} {format_number(scores[0])}"
 

@@ -78,17 +78,21 @@ class Inventory:
         return has_same_weights and features_key(keys) == card.features_key
 
     def has_training_labels(self, card: ModelCard) -> bool:
-        """False once the sheet gives a training slide another label or patient."""
+        """False once the sheet gives a training slide another label, patient or covariate."""
         sheet = self.space.root / as_system(card.sheet_path)
         if not (card.sheet_path and sheet.is_file()) or whole_hash(sheet) == card.sheet_hash:
             return True
-        from wsipipe.cohort.labels import load_cohort  # the sheet readers are slow to import
+        from wsipipe.cohort.labels import load_cohort, read_label_sheet  # the sheet readers are slow to import
+        from wsipipe.cohort.variables import with_covariates
 
         cohort = card.cohort
         fingerprints = {
             name: known for bag in cohort.bags for name, known in zip(bag.slide_ids, bag.fingerprints, strict=True)
         }
         try:
-            return load_cohort(sheet, cohort.target, fingerprints, pool_patients=cohort.pooled).bags == cohort.bags
+            table = read_label_sheet(sheet, cohort.target, cohort.headings)
+            now = load_cohort(table, cohort.target, fingerprints, pool_patients=cohort.pooled)
+            now = with_covariates(now, table, list(cohort.covariates))
         except WsipipeError:
             return False
+        return (now.bags, now.covariates) == (cohort.bags, cohort.covariates)

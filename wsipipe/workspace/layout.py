@@ -88,6 +88,10 @@ class Workspace:
         """The CSV of this model's current scores."""
         return self.root / "predictions" / as_system(f"{model_name}.csv")
 
+    def comparison_folder(self, name: str) -> Path:
+        """Holds a page that sets several models side by side."""
+        return self.root / "comparisons" / as_system(name)
+
     def declare(self, recipe: TilingRecipe | AnyFeatureRecipe, origin: Origin, **notes: Any) -> Path:
         """Make a recipe's folder, and return it. `notes` are further fields of its RecipeFile."""
         self.create()

@@ -6,10 +6,12 @@ from typing import Any
 from msgspec import Struct
 
 from wsipipe.errors import DamagedModelError
+from wsipipe.findings import CovariateFindings, HazardRatio, Subgroup
 from wsipipe.recipes import AnyFeatureRecipe
 from wsipipe.results import (
     Calibration,
     Cohort,
+    CohortCount,
     Comparison,
     EpochRecord,
     Evaluation,
@@ -20,10 +22,12 @@ from wsipipe.results import (
     Target,
 )
 from wsipipe.slides.fingerprint import whole_hash
+from wsipipe.stats.covariates import Coding, CovariateModel
 from wsipipe.workspace.files import Stored, read_json, write_json
 
 CARD_FILE, METRICS_FILE, REPORT_FILE, NOVELTY_FILE = "model.json", "metrics.json", "report.html", "novelty.safetensors"
 PREDICTIONS_FILE, SPLITS_FILE, EXCLUSIONS_FILE = "predictions.csv", "splits.csv", "exclusions.csv"
+MODEL_CARD_FILE = "README.md"
 _CHECKSUMS_FILE = "checksums.json"
 
 
@@ -43,6 +47,8 @@ class TrainingRecipe(Struct, frozen=True):
     aggregator: str = ""
     # The name of --splits
     splits: str = ""
+    covariates: tuple[str, ...] = ()
+    specificity: float | None = None
 
 
 class FoldResult(Stored, frozen=True):
@@ -56,6 +62,22 @@ class FoldResult(Stored, frozen=True):
     linear: HeldOut | None = None
     # How many detectors of focal findings guide the network's attention
     detectors: int = 0
+    # With covariates, `held_out` is from them and the slide together, and these from "slide" and "covariates" alone.
+    alone: dict[str, HeldOut] = {}
+    covariate_model: CovariateModel | None = None
+
+    @property
+    def of_slide(self) -> HeldOut:
+        """What the network gave by itself."""
+        return self.alone.get("slide", self.held_out)
+
+
+class Exported(Struct, frozen=True):
+    """What an exported model still says of the bags and folds that it no longer lists."""
+
+    counts: list[CohortCount]
+    has_validation: bool
+    is_synthetic: bool
 
 
 class ModelCard(Stored, frozen=True):
@@ -77,11 +99,45 @@ class ModelCard(Stored, frozen=True):
     feature_keys: dict[str, str] = {}
     sheet_path: str = ""
     sheet_hash: str = ""
+    # How many training slides were tiled within regions that the user gave. None in older models.
+    slides_with_regions: int | None = None
+    # Only in an exported model, whose cohort has no bags
+    exported: Exported | None = None
 
     @property
     def held_out(self) -> list[HeldOut]:
         """One for each fold of the plan."""
         return [result.held_out for result in self.results]
+
+    @property
+    def network(self) -> str:
+        """The name of --model, or of a user's own class."""
+        return self.recipe.aggregator or self.recipe.hyperparameters["model"]
+
+    @property
+    def alone(self) -> dict[str, list[HeldOut]]:
+        """With covariates, as `held_out`: from "slide" and from "covariates" alone."""
+        return {arm: [result.alone[arm] for result in self.results] for arm in self.results[0].alone}
+
+    @property
+    def counts(self) -> list[CohortCount]:
+        """As `Cohort.counts`, of an exported model too."""
+        return (self.exported or self.cohort).counts
+
+    @property
+    def is_synthetic(self) -> bool:
+        """Whether it learnt from the demo's slides."""
+        return (self.exported or self.cohort).is_synthetic
+
+    @property
+    def has_validation(self) -> bool:
+        """Whether every fold had a validation set."""
+        return self.exported.has_validation if self.exported else all(fold.val for fold in self.plan.folds)
+
+    @property
+    def codings(self) -> list[list[Coding]]:
+        """Each fold's, for each covariate. Empty without covariates."""
+        return [result.covariate_model.codings for result in self.results if result.covariate_model]
 
 
 class Metrics(Stored, frozen=True):
@@ -94,6 +150,9 @@ class Metrics(Stored, frozen=True):
     comparisons: list[Comparison]
     # What gives the output, and the linear model on the same folds
     parts: list[ModelPart] = []
+    covariates: CovariateFindings | None = None
+    subgroups: list[Subgroup] = []
+    hazard_ratios: list[HazardRatio] = []
 
 
 def fold_path(folder: Path, index: int) -> Path:
@@ -117,7 +176,8 @@ class _Checksums(Stored, frozen=True):
 def files_of(card: ModelCard) -> list[str]:
     """The names of all the files that make up a model."""
     folds = (fold_path(Path(), index).name for index in range(len(card.results)))
-    return [CARD_FILE, METRICS_FILE, REPORT_FILE, NOVELTY_FILE, PREDICTIONS_FILE, SPLITS_FILE, EXCLUSIONS_FILE, *folds]
+    about_cohort = () if card.exported else (REPORT_FILE, PREDICTIONS_FILE, SPLITS_FILE, EXCLUSIONS_FILE)
+    return [CARD_FILE, METRICS_FILE, NOVELTY_FILE, *about_cohort, *folds]
 
 
 def write_checksums(folder: Path, names: list[str]) -> None:

@@ -6,12 +6,12 @@ from typing import Literal
 
 from wsipipe.names import file_name
 from wsipipe.recipes import digest
-from wsipipe.results import LabelledBag, Score
+from wsipipe.results import LabelledBag, Score, Value
 from wsipipe.workspace.arrays import Header
 from wsipipe.workspace.files import Stored, read_json, stems
 from wsipipe.workspace.result_folder import ResultFolder
 
-LOCALISATION_FILE = "localisation.csv"
+LOCALISATION_FILE, DETECTIONS_FILE = "localisation.csv", "detections.csv"
 
 # Who scored a slide: the folds that held its patient out, all folds for a new patient, or folds that learnt from it
 Basis = Literal["held out", "new", "trained on"]
@@ -31,6 +31,9 @@ class Prediction(Stored, frozen=True):
     # The feature set, and the ids in it of the slides that were scored as one bag. Format 1 has neither.
     features: str = ""
     members: list[str] = []
+    # Those that went into the score, and the scan that they were given for
+    covariates: dict[str, Value] | None = None
+    fingerprint: str = ""
 
 
 def prediction_key(model_key: str, folds: list[int], basis: Basis, feature_keys: list[str]) -> str:
@@ -44,6 +47,8 @@ class HeatmapHeader(Header, kw_only=True, frozen=True):
     prediction: Prediction
     # How well attention and evidence find annotated tumour, as AUCs over patches
     localisation: dict[str, float | None] = {}
+    # Of a slide that counts in the FROC curve, whose file then holds `detections`
+    lesion_count: int | None = None
 
 
 def heatmap_results(folder: Path) -> ResultFolder[HeatmapHeader]:

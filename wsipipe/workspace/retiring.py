@@ -8,7 +8,7 @@ from collections.abc import Collection
 from wsipipe.names import as_system
 from wsipipe.workspace.files import write_bytes
 from wsipipe.workspace.layout import Workspace
-from wsipipe.workspace.predictions import LOCALISATION_FILE, read_drawn, read_predictions
+from wsipipe.workspace.predictions import DETECTIONS_FILE, LOCALISATION_FILE, read_drawn, read_predictions
 
 
 def retire_results_of_model(workspace: Workspace, name: str, new_key: str) -> bool:
@@ -31,7 +31,8 @@ def drop_rows_of_slides(workspace: Workspace, slide_ids: Collection[str]) -> Non
         return
     # A table puts an apostrophe before an id that a spreadsheet would run.
     dropped = {slide_id.replace("'", "") for slide_id in slide_ids}
-    for table in (*workspace.root.glob("predictions/*.csv"), *workspace.root.glob(f"heatmaps/*/{LOCALISATION_FILE}")):
+    patterns = ("predictions/*.csv", f"heatmaps/*/{LOCALISATION_FILE}", f"heatmaps/*/{DETECTIONS_FILE}")
+    for table in (table for pattern in patterns for table in workspace.root.glob(pattern)):
         rows = list(csv.reader(io.StringIO(table.read_text("utf-8", errors="replace"))))
         kept = rows[:1] + [row for row in rows[1:] if row and row[0].replace("'", "") not in dropped]
         if len(kept) < len(rows):

@@ -19,7 +19,7 @@ from wsipipe.mil.training.mhim import train_in_two_stages
 from wsipipe.mil.training.pool import uniform_rows
 from wsipipe.mil.training.sampled import SampledTrainer
 from wsipipe.mil.training.whole_bags import WholeBagTrainer
-from wsipipe.results import EpochRecord, Task
+from wsipipe.results import CLASS_TASKS, EpochRecord, Task
 from wsipipe.settings import AggregatorClass
 
 
@@ -58,7 +58,7 @@ def fit(
         train=[int(bag) for bag in train],
         val=[int(bag) for bag in val],
         task=task,
-        outputs=class_count if task == "classification" else 1,
+        outputs=class_count if task in CLASS_TASKS else 1,
         on_epoch=on_epoch,
     )
     with seeded(seed, store.device):

@@ -13,13 +13,14 @@ from torch.nn import functional
 from wsipipe.errors import WsipipeError
 from wsipipe.mil.batch import Batch, unpadded
 from wsipipe.mil.networks.network import Network
-from wsipipe.mil.objectives import Classification, Cox, Objective, Regression
+from wsipipe.mil.objectives import CLASS_OBJECTIVES, Cox, Objective, Regression
 from wsipipe.mil.options import SURVIVAL_RATE, MhimOptions, SampledOptions
 from wsipipe.mil.training.checkpoint import NO_FINITE_LOSS
 from wsipipe.mil.training.context import FitContext
 from wsipipe.mil.training.masking import surviving_rows
 from wsipipe.mil.training.optimiser import Adam, follow
 from wsipipe.mil.training.pool import Pool
+from wsipipe.results import CLASS_TASKS
 from wsipipe.stats.calibration import best_shift
 
 _WARM_UP_SHARE = 1 / 8  # of the steps, which are left out of the average
@@ -64,8 +65,8 @@ class SampledTrainer:
         self._prepare_noise(noise)
 
     def _choose_objective(self, targets: np.ndarray) -> Objective:
-        if self._context.task == "classification":
-            return Classification(np.ones(self._context.outputs))
+        if self._context.task in CLASS_TASKS:
+            return CLASS_OBJECTIVES[self._context.task](np.ones(self._context.outputs))
         return Regression(targets) if self._context.task == "regression" else Cox()
 
     def _bag_chances(self, targets: np.ndarray) -> np.ndarray:
@@ -74,7 +75,7 @@ class SampledTrainer:
             self._context.groups[self._context.train], return_inverse=True, return_counts=True
         )
         chances, task = 1 / bags_of_patient[patient], self._context.task
-        if task == "survival" or (task == "classification" and self._options.balance_classes):
+        if task == "survival" or (task in CLASS_TASKS and self._options.balance_classes):
             strata = (targets[:, 1] if task == "survival" else targets).astype(int)
             chances /= np.sqrt(np.bincount(strata, chances))[strata]
         return chances / chances.sum()
@@ -157,7 +158,7 @@ class SampledTrainer:
     @torch.no_grad()
     def _start_at_the_drawn_shares(self) -> Tensor | None:
         """Let a classifier begin by knowing how often each class is drawn, and return the logs of those shares."""
-        if self._context.task != "classification":
+        if self._context.task not in CLASS_TASKS:
             return None
         shares = np.bincount(self._context.targets[self._context.train], self._chances, self._context.outputs)
         log_shares = torch.tensor(shares.clip(min=1e-6), dtype=torch.float32, device=self._device).log()

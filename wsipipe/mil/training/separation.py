@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from wsipipe.results import CLASS_TASKS
+
 
 class Cuts(NamedTuple):
     """For each of K scores, the threshold that best sets one group of slides apart."""
@@ -18,7 +20,7 @@ class Cuts(NamedTuple):
 
 def target_contrasts(targets: np.ndarray, task: str) -> Tensor:
     """[slides, groups], largest for a slide's own group: its class, or whether it lies above what was expected."""
-    if task == "classification":
+    if task in CLASS_TASKS:
         return functional.one_hot(torch.tensor(np.unique(targets, return_inverse=True)[1])).float()
     if task == "regression":
         excess = targets - targets.mean()

@@ -13,7 +13,7 @@ from wsipipe.mil.batch import BagTensors, Batch, collate
 from wsipipe.mil.memory import STEP_PATCHES
 from wsipipe.mil.networks.aggregator import Pooled
 from wsipipe.mil.networks.network import Network
-from wsipipe.mil.objectives import Classification, DiscreteHazards, Objective, Regression
+from wsipipe.mil.objectives import CLASS_OBJECTIVES, DiscreteHazards, Objective, Regression
 from wsipipe.mil.options import WholeBagOptions
 from wsipipe.mil.training.checkpoint import Checkpoint
 from wsipipe.mil.training.context import FitContext
@@ -29,7 +29,8 @@ def _objective(context: FitContext, options: WholeBagOptions) -> Objective:
     if context.task == "regression":
         return Regression(targets)
     counts = np.bincount(targets, minlength=context.outputs).clip(min=1)
-    return Classification(len(targets) / (len(counts) * counts) if options.balance_classes else np.ones(len(counts)))
+    weights = len(targets) / (len(counts) * counts) if options.balance_classes else np.ones(len(counts))
+    return CLASS_OBJECTIVES[context.task](weights)
 
 
 class WholeBagTrainer:

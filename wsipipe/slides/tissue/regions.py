@@ -94,7 +94,7 @@ def covered_share(annotations: Sequence[Annotation], coords: np.ndarray, patch_s
                 share_out(area, half)
 
     if len(coords):
-        share_out(_tumour_area(annotations), np.arange(len(coords)))
+        share_out(tumour_area(annotations), np.arange(len(coords)))
     return shares
 
 
@@ -110,7 +110,8 @@ def _by_role(annotations: Sequence[Annotation]) -> tuple[list[Annotation], list[
     return tissue, excluded, others
 
 
-def _tumour_area(annotations: Sequence[Annotation]) -> Geometry:
+def tumour_area(annotations: Sequence[Annotation]) -> Geometry:
+    """All that is annotated as tumour, less what is marked benign or excluded within it."""
     import shapely
 
     from wsipipe.slides.tissue.annotations import cut_holes

@@ -11,10 +11,11 @@ from wsipipe.cohort.labels import NO_FEATURES, load_cohort, read_label_sheet
 from wsipipe.cohort.matching import NO_ROW
 from wsipipe.cohort.sheets import Sheet
 from wsipipe.cohort.splits import plan_folds
+from wsipipe.cohort.variables import with_covariates, with_subgroups
 from wsipipe.diagnoses import is_benign
 from wsipipe.errors import UsageError, WsipipeError
 from wsipipe.results import Cohort, Plan, Target, counted
-from wsipipe.settings import TrainSettings
+from wsipipe.settings import TrainSettings, listed
 from wsipipe.steps.context import existing
 from wsipipe.steps.labelling import target_of
 from wsipipe.workspace.features import NOT_EXTRACTED, Obstacle
@@ -32,7 +33,8 @@ FOR_PREDICTION = "imported for prediction; import it with --join to train on it"
 def _keeps_its_positive_class(target: Target, earlier_classes: tuple[str, ...]) -> bool:
     """A better guess must not flip a stored model, unless that one took the benign class for the positive one."""
     is_flipped = len(earlier_classes) == 2 and target.classes == earlier_classes[::-1]
-    return is_flipped and target.positive is None and not is_benign(earlier_classes[1])
+    is_guessed = target.task == "classification" and target.positive is None
+    return is_flipped and is_guessed and not is_benign(earlier_classes[1])
 
 
 def label_and_split(
@@ -45,7 +47,7 @@ def label_and_split(
     predecessor: Callable[[Cohort], ModelCard | None] = lambda _: None,
 ) -> tuple[Cohort, Plan]:
     """`remedy` is the command that makes missing features. `predecessor` gives the model whose folds are kept."""
-    table = read_label_sheet(sheet, target_of(settings))
+    table = read_label_sheet(sheet, target_of(settings), settings.headings)
     reasons = {slide_id: obstacle.reason for slide_id, obstacle in obstacles.items()}
     cohort = load_cohort(table, target_of(settings), fingerprints, reasons, pool_patients=settings.pool_patients)
     if _keeps_its_positive_class(cohort.target, earlier_classes):
@@ -68,8 +70,13 @@ def label_and_split(
         left for left in cohort.exclusions if (left.reason, reasons.get(left.name)) != (NO_ROW, FOR_PREDICTION)
     )
     cohort = msgspec.structs.replace(cohort, exclusions=tuple(exclusions))
+    if settings.specificity and not cohort.target.is_binary:
+        raise UsageError(f"--specificity needs two classes, which {cohort.target.column} is not. Leave it out.")
     if given := _given_folds(table, settings, cohort):
         cohort = within_folds(cohort, given)
+    cohort = with_covariates(cohort, table, listed(settings.covariates))
+    cohort = with_subgroups(cohort, table, listed(settings.subgroups))
+    if given:
         return cohort, plan_given(cohort, given, settings.repeats, settings.group_by, settings.seed)
     earlier = (card.cohort, card.plan) if (card := predecessor(cohort)) else None
     return cohort, plan_folds(cohort, settings.folds, settings.repeats, settings.group_by, settings.seed, earlier)

@@ -1,7 +1,7 @@
 """Trains a study's folds, keeping each as it finishes."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +12,15 @@ from wsipipe.mil.bags import BagStore
 from wsipipe.mil.config import from_flat
 from wsipipe.mil.explain import predict
 from wsipipe.mil.memory import release_freed_memory
+from wsipipe.mil.networks.network import Network
 from wsipipe.mil.options import WholeBagOptions
-from wsipipe.mil.training import fit
+from wsipipe.mil.training import Fitted, fit
 from wsipipe.progress import Progress
 from wsipipe.recipes import digest
 from wsipipe.results import Calibration, EpochRecord, Fold, HeldOut, format_number
 from wsipipe.stats.calibration import fit_calibration, probabilities
 from wsipipe.stats.linear import fit_linear
+from wsipipe.steps.crossval.decisions import FoldDecisions, Scorer
 from wsipipe.steps.crossval.study import Study
 from wsipipe.steps.labelling import target_array
 from wsipipe.workspace.bag_files import BagFiles
@@ -30,13 +32,28 @@ log = logging.getLogger(__name__)
 _MOST_READERS = 4  # each holds a bag that the budget has not counted yet
 
 
-class Training:
-    """All folds share one store, so that a bag is read from disk as seldom as memory allows."""
+class SharedBags:
+    """The bags of several studies in one store, so that each is read from disk as seldom as memory allows."""
 
-    def __init__(self, study: Study, memory_budget_bytes: int, device: torch.device) -> None:
-        self._study, self._targets = study, target_array(study.cohort)
+    def __init__(self, studies: Sequence[Study], memory_budget_bytes: int, device: torch.device) -> None:
+        files = {
+            bag.slide_ids: files for study in studies for bag, files in zip(study.cohort.bags, study.files, strict=True)
+        }
+        self._numbers = {slide_ids: number for number, slide_ids in enumerate(files)}
+        hp = from_flat(max(studies, key=lambda study: len(study.files)).recipe.hyperparameters)
+        self._store = BagStore(BagFiles(list(files.values())), memory_budget_bytes, device, hp)
+
+    def of(self, study: Study) -> BagStore:
+        """In the order of its cohort."""
+        return self._store.subset([self._numbers[bag.slide_ids] for bag in study.cohort.bags])
+
+
+class Training:
+    """One study's folds, on a store of its bags."""
+
+    def __init__(self, study: Study, store: BagStore) -> None:
+        self._study, self._targets, self._store = study, target_array(study.cohort), store
         self._hp = from_flat(study.recipe.hyperparameters)
-        self._store = BagStore(BagFiles(study.files), memory_budget_bytes, device, self._hp)
 
     def run(self, checkpoints: Path | None, finished: Path) -> list[tuple[State, FoldResult]]:
         """Return every fold, training those that neither folder holds. Without `checkpoints`, it cannot resume."""
@@ -65,61 +82,75 @@ class Training:
         return found
 
     def _train(self, fold: Fold, progress: Progress) -> tuple[State, FoldResult]:
-        cohort, recipe = self._study.cohort, self._study.recipe
+        def train_inner(bags: list[int], number: int) -> Scorer:
+            return self._calibrated(self._fit(fold, bags, progress, number).network, fold)[1]
+
+        network, history = self._fit(fold, fold.train, progress)
+        calibration, scorer = self._calibrated(network, fold)
+        decisions = FoldDecisions(self._study, fold, train_inner)
+        result = FoldResult(
+            key=self._study.key,
+            calibration=calibration,
+            held_out=self._held_out(fold, calibration, scorer),
+            history=history,
+            linear=None if self._hp.model == "linear" else self._linear_baseline(fold),
+            detectors=network.detectors.count if network.detectors else 0,
+        )
+        return network.state_dict(), decisions.apply(result, scorer)
+
+    def _fit(self, fold: Fold, train: list[int], progress: Progress, *inner_number: int) -> Fitted:
+        cohort = self._study.cohort
 
         def report(epoch: EpochRecord) -> None:
-            progress.remark(f"{epoch.stage} epoch {epoch.epoch}, training loss {format_number(epoch.train_loss)}")
+            stage = f"inner {epoch.stage}" if inner_number else epoch.stage
+            progress.remark(f"{stage} epoch {epoch.epoch}, training loss {format_number(epoch.train_loss)}")
 
-        network, history = fit(
+        fitted = fit(
             self._store,
             self._targets,
-            fold.train,
+            train,
             fold.val,
             task=cohort.target.task,
             class_count=len(cohort.target.classes),
             hp=self._hp,
-            seed=int(digest(recipe.seed, fold.repeat, fold.fold)[:8], 16),
+            seed=int(digest(self._study.recipe.seed, fold.repeat, fold.fold, *inner_number)[:8], 16),
             groups=np.array([bag.group for bag in cohort.bags]),
             on_epoch=report,
             aggregator=self._study.aggregator,
         )
         release_freed_memory()
+        return fitted
 
+    def _calibrated(self, network: Network, fold: Fold) -> tuple[Calibration | None, Scorer]:
         def outputs(bags: Sequence[int]) -> np.ndarray:
             return np.array([predict(network, self._store.read(bag)) for bag in bags]).reshape(-1, network.outputs)
 
         training = self._hp.training
         has_learnt_shares = isinstance(training, WholeBagOptions) and not training.balance_classes
-        calibration, held_out = self._evaluate(fold, outputs, has_learnt_shares=has_learnt_shares)
-        result = FoldResult(
-            key=self._study.key,
-            calibration=calibration,
-            held_out=held_out,
-            history=history,
-            linear=None if self._hp.model == "linear" else self._linear_baseline(fold),
-            detectors=network.detectors.count if network.detectors else 0,
-        )
-        return network.state_dict(), result
+        return self._calibrate(fold, outputs, has_learnt_shares=has_learnt_shares)
 
     def _linear_baseline(self, fold: Fold) -> HeldOut:
         """What `--model linear` gives on this fold."""
         cohort, fold = self._study.cohort, without_validation(fold, self._study.plan)
         fitted = fit_linear(self._store.means(fold.train), self._targets[fold.train], cohort.target.task)
-        return self._evaluate(fold, lambda bags: fitted.outputs(self._store.means(bags)), has_learnt_shares=False)[1]
-
-    def _evaluate(
-        self, fold: Fold, outputs: Callable[[Sequence[int]], np.ndarray], *, has_learnt_shares: bool
-    ) -> tuple[Calibration | None, HeldOut]:
-        """Calibrate a model that gives `outputs` for bags, and score the fold's test bags."""
-        cohort, tested = self._study.cohort, outputs(fold.test)
-        names = [cohort.bags[bag].name for bag in fold.test]
-        if not cohort.target.classes:
-            return None, HeldOut(names, tested.tolist(), (), fold.repeat, fold.fold)
-        calibration = fit_calibration(
-            outputs(fold.val), cohort, fold, outputs(fold.train) if has_learnt_shares else None
+        calibrated = self._calibrate(
+            fold, lambda bags: fitted.outputs(self._store.means(bags)), has_learnt_shares=False
         )
-        scores = probabilities(tested, calibration).tolist()
-        return calibration, HeldOut(names, scores, calibration.class_shares, fold.repeat, fold.fold)
+        return self._held_out(fold, *calibrated)
+
+    def _calibrate(self, fold: Fold, outputs: Scorer, *, has_learnt_shares: bool) -> tuple[Calibration | None, Scorer]:
+        """Turn a model that gives raw `outputs` into one that gives probabilities, if there are classes."""
+        cohort = self._study.cohort
+        if not cohort.target.classes:
+            return None, outputs
+        train_logits = outputs(fold.train) if has_learnt_shares else None
+        calibration = fit_calibration(outputs(fold.val), cohort, fold, train_logits)
+        return calibration, lambda bags: probabilities(outputs(bags), calibration)
+
+    def _held_out(self, fold: Fold, calibration: Calibration | None, scorer: Scorer) -> HeldOut:
+        names = [self._study.cohort.bags[bag].name for bag in fold.test]
+        shares = calibration.class_shares if calibration else ()
+        return HeldOut(names, scorer(fold.test).tolist(), shares, fold.repeat, fold.fold)
 
     def mean_features(self) -> np.ndarray:
         """[bags, width]"""

@@ -1,6 +1,7 @@
 """Keeps a model's folder true: its tables and report, its comparisons, and what a newer model pushes aside."""
 
 import shutil
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from wsipipe.mil.config import TRAINING_VERSION
 from wsipipe.results import Cohort, Comparison, SiteAudit
 from wsipipe.slides.fingerprint import whole_hash
 from wsipipe.steps.crossval.study import Study
+from wsipipe.steps.reports.pages import has_its_exhibits
 from wsipipe.views.tables import csv_text, held_out_rows, split_rows
 from wsipipe.workspace.files import read_json, write_bytes, write_json
 from wsipipe.workspace.inventory import Inventory
@@ -39,19 +41,24 @@ def _labels(cohort: Cohort) -> object:
 
 def _current_card(inventory: Inventory, name: str) -> ModelCard | None:
     card = read_json(inventory.space.model_folder(name) / CARD_FILE, ModelCard)
-    return card if card and not counted_prior_twice(card) and inventory.has_training_data(card) else None
+    return (
+        card
+        if card and not card.exported and not counted_prior_twice(card) and inventory.has_training_data(card)
+        else None
+    )
 
 
 def _compare_with_others(inventory: Inventory, name: str, card: ModelCard) -> list[Comparison]:
     """Paired tests against the workspace's current models that had the same labels and test folds."""
-    from wsipipe.stats.evaluation import compare
+    from wsipipe.stats.comparison import Contender, tested_bags
 
-    comparisons = []
+    comparisons, own = [], cache(lambda: Contender(name, card.cohort, card.held_out))
     for other_name in inventory.space.models():
         other = _current_card(inventory, other_name) if other_name != name else None
         if other is None or _labels(other.cohort) != _labels(card.cohort):
             continue
-        if comparison := compare(card.cohort, card.held_out, other_name, other.held_out):
+        if tested_bags(other.held_out) == tested_bags(card.held_out):
+            comparison = own().minus(Contender(other_name, card.cohort, other.held_out))
             comparisons.append(replace(comparison, other_key=other.key))
     return comparisons
 
@@ -65,14 +72,14 @@ def write_findings(
     inventory: Inventory, folder: Path, name: str, card: ModelCard, for_audit: np.ndarray | SiteAudit | None
 ) -> Metrics:
     """Write all that follows from the card. `for_audit` is the bags' mean features, or an audit made from them."""
-    from wsipipe.steps.report import write_evaluation  # the plotting library is slow to import
+    from wsipipe.steps.reports.writing import write_evaluation  # the plotting library is slow to import
 
     has_others = inventory.space.models() not in ([], [name])
     comparisons = (
         _compare_with_others(inventory, name, card) if has_others and inventory.has_training_data(card) else []
     )
     write_bytes(folder / SPLITS_FILE, csv_text(split_rows(card.cohort, card.plan)).encode())
-    write_bytes(folder / PREDICTIONS_FILE, csv_text(held_out_rows(card.cohort, card.held_out)).encode())
+    write_bytes(folder / PREDICTIONS_FILE, csv_text(held_out_rows(card.cohort, card.held_out, card.alone)).encode())
     metrics = write_evaluation(folder, name, card, for_audit, comparisons=comparisons)
     write_json(folder / CARD_FILE, card)
     write_checksums(folder, [SPLITS_FILE, PREDICTIONS_FILE, EXCLUSIONS_FILE, REPORT_FILE, METRICS_FILE, CARD_FILE])
@@ -89,6 +96,7 @@ def with_sources(card: ModelCard, space: Workspace, study: Study) -> ModelCard:
         feature_keys=dict(zip(study.cohort.slide_ids, keys, strict=True)),
         sheet_path=path_hints(space, study.sheet)[1],
         sheet_hash=whole_hash(study.sheet),
+        slides_with_regions=study.slides_with_regions,
     )
 
 
@@ -102,7 +110,7 @@ def renew_finished(inventory: Inventory, name: str, card: ModelCard, study: Stud
         if not all(_opens(folder / file) for file in names if file.endswith(".safetensors")):
             return None
         write_checksums(folder, names)
-    if metrics.format_version == 1 or card.cohort != study.cohort or _has_stale_comparison(inventory, metrics):
+    if not has_its_exhibits(folder) or card.cohort != study.cohort or _has_stale_comparison(inventory, metrics):
         return write_findings(inventory, folder, name, with_sources(card, inventory.space, study), metrics.site_audit)
     return metrics
 
@@ -136,5 +144,8 @@ def keep_earlier(folder: Path, new: Path, key: str, outcome: Outcome) -> None:
         shutil.copytree(folder, kept, dirs_exist_ok=True)
         outcome.lines.append(f"The slides, the labels or the method had changed. The earlier model is kept in {kept}")
     elif folder.is_dir():
-        ours = {entry.name for entry in new.iterdir()}
-        shutil.copytree(folder, new, dirs_exist_ok=True, ignore=lambda place, _: ours if Path(place) == folder else ())
+
+        def ours(place: str, names: list[str]) -> list[str]:
+            return [name for name in names if (new / Path(place, name).relative_to(folder)).is_file()]
+
+        shutil.copytree(folder, new, dirs_exist_ok=True, ignore=ours)

@@ -1,8 +1,10 @@
 """Trains a study, and puts the finished model in its folder in one move."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import numpy as np
 from msgspec.structs import replace
 
 from wsipipe.errors import WsipipeError
@@ -23,6 +25,7 @@ from wsipipe.workspace.inventory import Inventory
 from wsipipe.workspace.models import (
     CARD_FILE,
     NOVELTY_FILE,
+    FoldResult,
     Metrics,
     ModelCard,
     TrainingRecipe,
@@ -33,6 +36,10 @@ from wsipipe.workspace.models import (
 from wsipipe.workspace.outcome import Outcome, some_of
 from wsipipe.workspace.patients import Link, Patients
 from wsipipe.workspace.retiring import retire_results_of_model
+
+if TYPE_CHECKING:
+    from wsipipe.steps.crossval.folds import SharedBags
+    from wsipipe.workspace.fold_files import State
 
 _VALUES_FOR_THREADS = 2**18  # on smaller bags, waking a second thread costs more than it saves
 
@@ -64,25 +71,49 @@ def require_replaceable(folder: Path, old: ModelCard | None, study: Study, setti
         )
 
 
-def train_and_store(
-    inventory: Inventory, name: str, study: Study, settings: TrainSettings, outcome: Outcome
+class Trainer:
+    """Trains any of the `studies` of one run, which share what is read of the features."""
+
+    def __init__(self, inventory: Inventory, studies: Sequence[Study], settings: TrainSettings) -> None:
+        self._inventory, self._studies, self._settings = inventory, studies, settings
+        self._bags: SharedBags | None = None
+
+    def train_and_store(self, name: str, study: Study, outcome: Outcome) -> Metrics:
+        """Train the folds that are not there yet, write the model to `outcome.path`, and retire what it replaces."""
+        # Only now is torch needed, so that a run with nothing to do is quick.
+        from wsipipe.steps.crossval.folds import SharedBags, Training
+        from wsipipe.steps.devices import find_devices, torch_threads
+
+        folder, settings = outcome.path, self._settings
+        checkpoints = folder.with_name(f".{folder.name}-{study.key[:8]}.tmp")
+        values = sum(file.header.patch_count * file.header.width for files in study.files for file in files)
+        has_small_bags = values < _VALUES_FOR_THREADS * len(study.files)
+        with torch_threads(settings.threads or (1 if has_small_bags else None)):
+            self._bags = self._bags or SharedBags(
+                self._studies, memory_budget_bytes(settings), find_devices(settings.gpu)[0]
+            )
+            training = Training(study, self._bags.of(study))
+            folds, means = training.run(None if study.aggregator else checkpoints, folder), training.mean_features()
+        metrics = _store(self._inventory, name, study, settings, outcome, folds, means)
+        remove(checkpoints)
+        return metrics
+
+
+def _store(
+    inventory: Inventory,
+    name: str,
+    study: Study,
+    settings: TrainSettings,
+    outcome: Outcome,
+    folds: list[tuple["State", FoldResult]],
+    means: np.ndarray,
 ) -> Metrics:
-    """Train the folds that are not there yet, write the model to `outcome.path`, and retire what it replaces."""
-    # Only now is torch needed, so that a run with nothing to do is quick.
     import safetensors.numpy
 
     from wsipipe.stats.novelty import fit_novelty
-    from wsipipe.steps.crossval.folds import Training
-    from wsipipe.steps.devices import find_devices, torch_threads
     from wsipipe.workspace.fold_files import write_fold
 
     space, folder, cohort = inventory.space, outcome.path, study.cohort
-    checkpoints = folder.with_name(f".{folder.name}-{study.key[:8]}.tmp")
-    values = sum(file.header.patch_count * file.header.width for files in study.files for file in files)
-    has_small_bags = values < _VALUES_FOR_THREADS * len(study.files)
-    with torch_threads(settings.threads or (1 if has_small_bags else None)):
-        training = Training(study, memory_budget_bytes(settings), find_devices(settings.gpu)[0])
-        folds, means = training.run(None if study.aggregator else checkpoints, folder), training.mean_features()
     card = ModelCard(
         key=study.key,
         features_key=study.features_key,
@@ -106,7 +137,6 @@ def train_and_store(
         require_replaceable(folder, old, study, settings)  # another run may have finished meanwhile
         if not settings.overwrite or (old and old.key == study.key):
             keep_earlier(folder, new, study.key, outcome)
-    remove(checkpoints)
     Patients(space).add(_links(cohort))
     if old is None or old.key != study.key:
         if retire_results_of_model(space, name, study.key):

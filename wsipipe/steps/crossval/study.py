@@ -1,7 +1,7 @@
 """Turns `train`'s settings into a labelled cohort and its folds. Nothing here needs torch."""
 
+import dataclasses
 import math
-import re
 import uuid
 from collections.abc import Mapping
 from functools import partial
@@ -18,7 +18,8 @@ from wsipipe.names import name_as_text
 from wsipipe.recipes import digest, same_weights
 from wsipipe.resources import cpu_allowance, memory_allowance_bytes
 from wsipipe.results import Cohort, Plan
-from wsipipe.settings import AggregatorClass, Config, TrainSettings
+from wsipipe.settings import AggregatorClass, Config, TrainSettings, listed
+from wsipipe.steps.context import NOT_IN_A_NAME, folder_name
 from wsipipe.steps.crossval.cohort_and_folds import FOR_PREDICTION, label_and_split, predecessor_of
 from wsipipe.steps.labelling import find_sheet, target_of
 from wsipipe.steps.selection import choose_features, extract_command
@@ -35,6 +36,8 @@ from wsipipe.workspace.models import (
 from wsipipe.workspace.outcome import Outcome
 from wsipipe.workspace.records import SlideRecord, cohort_records
 
+MAX_TARGETS = 1000
+
 
 class Study(NamedTuple):
     """All that decides a model. Two studies with one `key` give the same model."""
@@ -47,6 +50,7 @@ class Study(NamedTuple):
     # For each bag of the cohort
     files: list[list[FeatureFile]]
     weights_digest: str | None
+    slides_with_regions: int
     sheet: Path
     notes: list[str]
     aggregator: AggregatorClass | None
@@ -89,23 +93,43 @@ def _training_features(features: FeatureSet, records: list[SlideRecord]) -> tupl
     return FeatureAccount(files, obstacles), fingerprints
 
 
-def plan_study(
-    space: Workspace,
-    settings: TrainSettings,
-    config: Config,
-    earlier: ModelCard | None,
-    aggregator: AggregatorClass | None,
-) -> Study:
-    """`earlier` is the stored model of this name, whose key is kept if it is the same model."""
-    asked_for = asked_hyperparameters(settings, aggregator)
+class Material(NamedTuple):
+    """What the studies of one run share: a feature set as it is now, and the label sheet."""
+
+    features: FeatureSet
+    account: FeatureAccount
+    # What each slide that has features is known by
+    fingerprints: dict[str, str]
+    # The slides that were tiled within the user's regions
+    with_regions: set[str]
+    sheet: Path
+    notes: list[str]
+
+
+def gather_material(space: Workspace, settings: TrainSettings, config: Config) -> Material:
+    """Choose the feature set, and check its slides."""
     features, records = FeatureSet(space, choose_features(space, settings.features, config)), cohort_records(space)
     sheet, checking = find_sheet(space, settings, records), Outcome(space.root)
     if not features.is_imported:
         checked = check_slides(space, records, checking, settings.threads or cpu_allowance())
         records = [slide.record for slide in checked]
-    (files, obstacles), fingerprints = _training_features(features, records)
-    checking.name_all("Unreadable just now, so their stored features were used", sorted(checking.failed.keys() & files))
+    account, fingerprints = _training_features(features, records)
+    unreadable = sorted(checking.failed.keys() & account.files)
+    checking.name_all("Unreadable just now, so their stored features were used", unreadable)
+    with_regions = {record.slide_id for record in records if record.regions and not features.is_imported}
+    return Material(features, account, fingerprints, with_regions, sheet, checking.lines)
 
+
+def plan_study(
+    space: Workspace,
+    material: Material,
+    settings: TrainSettings,
+    earlier: ModelCard | None,
+    aggregator: AggregatorClass | None,
+) -> Study:
+    """`earlier` is the stored model of this name, whose key is kept if it is the same model."""
+    asked_for = asked_hyperparameters(settings, aggregator)
+    features, (files, obstacles), fingerprints, with_regions, sheet, _ = material
     remedy = extract_command(space.feature_sets()[features.recipe.name])
     was_guessed = earlier and earlier.recipe.target.positive is None
     earlier_classes = earlier.cohort.target.classes if earlier and was_guessed else ()
@@ -123,8 +147,7 @@ def plan_study(
     weights_digest = _one_weights_digest(headers, features.folder)
 
     affordable = _within_memory(asked_for, bags, settings)
-    if affordable != asked_for:
-        checking.lines.append(_memory_note(affordable))
+    notes = [] if affordable == asked_for else [_memory_note(affordable)]
     if not affordable.needs_validation:
         plan = msgspec.structs.replace(plan, folds=tuple(without_validation(fold, plan) for fold in plan.folds))
     recipe = TrainingRecipe(
@@ -139,12 +162,17 @@ def plan_study(
         pool_patients=settings.pool_patients,
         aggregator=aggregator_name(aggregator) if aggregator else "",
         splits=name_as_text(Path(settings.splits or "").name),
+        covariates=tuple(cohort.covariates),
+        specificity=settings.specificity,
     )
     inputs = features_key(header.key for header in headers)
     data_key = digest(recipe.hyperparameters, settings.seed, cohort.target, cohort.bags, plan.folds, inputs)
+    if cohort.covariates or settings.specificity:
+        data_key = digest(data_key, cohort.covariates, settings.specificity)
     # Nothing shows whether a user's code has changed, so it is trained each time.
     key = uuid.uuid4().hex if aggregator else _model_key(data_key, weights_digest, earlier)
-    return Study(key, inputs, recipe, cohort, plan, bags, weights_digest, sheet, checking.lines, aggregator)
+    region_count = len(with_regions.intersection(cohort.slide_ids))
+    return Study(key, inputs, recipe, cohort, plan, bags, weights_digest, region_count, sheet, notes, aggregator)
 
 
 def _one_weights_digest(headers: list[FeatureHeader], folder: Path) -> str | None:
@@ -197,10 +225,23 @@ def aggregator_name(aggregator: AggregatorClass) -> str:
 
 def model_name(settings: TrainSettings, aggregator: AggregatorClass | None = None) -> str:
     """The name of the model's folder."""
-    name = settings.name or (aggregator_name(aggregator) if aggregator else settings.model)
-    if re.search(r"^\.|[/\\\x00-\x1f]", name) or len(name.encode()) > 200:
-        raise UsageError(f"--name {name!r} must be a folder name of up to 200 bytes, with no slash or leading dot.")
-    return name
+    return folder_name(settings.name or (aggregator_name(aggregator) if aggregator else settings.model))
+
+
+def settings_by_model(settings: TrainSettings, aggregator: AggregatorClass | None = None) -> dict[str, TrainSettings]:
+    """By each model's name, the settings with its one target. Of several, each is named after its target."""
+    name, targets = model_name(settings, aggregator), listed(settings.target)
+    if len(targets) <= 1:
+        return {name: settings}
+    if len(targets) > MAX_TARGETS:
+        raise UsageError(f"--target names {len(targets):,} columns, and the limit is {MAX_TARGETS:,}.")
+    names = [f"{name}-{NOT_IN_A_NAME.sub('-', target)}" for target in targets]
+    if len(set(map(str.casefold, names))) < len(names):
+        raise UsageError(f"--target {', '.join(targets)} would give two models one name. Rename a column.")
+    each = (
+        dataclasses.replace(settings, target=target, name=name) for target, name in zip(targets, names, strict=True)
+    )
+    return {model_name(one): one for one in each}
 
 
 def asked_hyperparameters(settings: TrainSettings, aggregator: AggregatorClass | None = None) -> Hyperparameters:

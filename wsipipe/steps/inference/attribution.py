@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from wsipipe.cohort.kinship import Kin, Kinship
-from wsipipe.results import LabelledBag
+from wsipipe.results import LabelledBag, Value
 from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.models import ModelCard
 from wsipipe.workspace.patients import Patients
@@ -35,6 +35,13 @@ class Attribution:
         if last_given and fingerprint in last_given.fingerprints:
             return last_given
         return self._kinship.own_bag(name, fingerprint)
+
+    def covariates(self, name: str, fingerprint: str, earlier: Prediction | None) -> dict[str, Value] | None:
+        """As `label`."""
+        if earlier and earlier.covariates and (earlier.model_key, earlier.fingerprint) == (self.card.key, fingerprint):
+            return earlier.covariates
+        bag, columns = self._kinship.own_bag(name, fingerprint), self.card.cohort.covariates
+        return {column: values[bag.name] for column, values in columns.items()} if bag and columns else None
 
     def case_id(self, name: str, fingerprint: str, labelled: LabelledBag | None) -> str | None:
         """The scan's patient, as any sheet given in this workspace has said."""

@@ -20,7 +20,8 @@ def still_current(
 
     def would_repeat(prediction: Prediction, set_name: str) -> bool:
         name = without_id_suffix(prediction.slide_id)
-        own_key, fingerprint = inventory.features_of(set_name, name if is_imported else prediction.slide_id)
+        is_of_import = isinstance(inventory.recipes.get(set_name), ImportedRecipe)
+        own_key, fingerprint = inventory.features_of(set_name, name if is_of_import else prediction.slide_id)
         if card.cohort.pooled and not prediction.members:  # format 1 did not say whose slides were pooled
             return bool(own_key)
         keys = [inventory.features_of(set_name, member)[0] for member in prediction.members] or [own_key]

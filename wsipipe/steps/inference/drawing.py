@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from wsipipe.recipes import digest
 from wsipipe.results import Maps, Target, decide
@@ -21,7 +22,7 @@ from wsipipe.steps.inference.subject import Subject
 from wsipipe.views.heatmaps.exports import geojson, write_ome_zarr
 from wsipipe.views.heatmaps.picture import MAX_EVIDENCE_PANELS, Scene, draw_heatmap
 from wsipipe.views.heatmaps.score_grid import most_attended, ranks, score_grid
-from wsipipe.views.verdict import BASES, evidence_names, label_text, verdict
+from wsipipe.views.verdict import evidence_names, label_text, verdict
 from wsipipe.workspace.batch import for_each_slide
 from wsipipe.workspace.features import FeatureFile
 from wsipipe.workspace.files import atomic
@@ -34,7 +35,7 @@ _PIXELS_IN_FLIGHT = 40_000_000
 
 
 def _subtitle(model: Model, prediction: Prediction) -> str:
-    remarks = [f"Model {model.name}", BASES[prediction.basis]]
+    remarks = [f"Model {model.name}", model.basis_text(prediction)]
     if label := label_text(model.target, prediction.labelled):
         remarks.append(f"label: {label}")
     if prediction.score.is_unlike_training:
@@ -46,7 +47,7 @@ def _judged_column(target: Target, prediction: Prediction) -> int:
     """The evidence that annotations judge: for the positive class of two, and else for the predicted one."""
     if len(target.classes) <= 2:
         return _shown_columns(target, prediction)[0]
-    return int(decide(prediction.score.scores, prediction.score.class_shares))
+    return int(decide(prediction.score.scores, prediction.score.class_shares, target.task))
 
 
 def _shown_columns(target: Target, prediction: Prediction) -> list[int]:
@@ -91,9 +92,14 @@ class Drawing:
         file, folder = finer or subject.file, self._folder
         outline = self._annotations.file_of(subject.name) if self._annotations else None
         inputs = (file.header.key, subject.slide.record.key(folder.folder), outline and whole_hash(outline))
-        key = digest(self._scoring.key(subject), self._picture_px, inputs)
+        key = digest(self._scoring.key(subject), self._picture_px, inputs, *["lesions"] * bool(self._annotations))
         stored = folder.header(subject.slide_id, key)
-        if stored and stored.prediction.labelled == subject.labelled and folder.is_intact(subject.slide_id, stored):
+        known = subject.labelled, subject.covariates
+        if (
+            stored
+            and (stored.prediction.labelled, stored.prediction.covariates) == known
+            and folder.is_intact(subject.slide_id, stored)
+        ):
             return stored, True
 
         placed = place(subject.slide, file)
@@ -103,16 +109,29 @@ class Drawing:
             )
             with self._one_at_a_time:
                 prediction, maps = self._scoring.explain(subject, finer)
-        column = _judged_column(self._model.target, prediction)
         header = HeatmapHeader(
-            key=key,
-            patch_count=len(placed.coords),
-            patch_size_level0=placed.patch_px,
-            prediction=prediction,
-            localisation=localisation_aucs(outline, placed, maps, column) if outline else {},
+            key=key, patch_count=len(placed.coords), patch_size_level0=placed.patch_px, prediction=prediction
         )
-        self._write(header, placed, self._scene(placed, thumbnail.result(), prediction, maps), maps)
+        arrays = {"coords": placed.coords, "attention": maps.attention, "evidence": maps.evidence}
+        if self._annotations:
+            header = self._judge(header, outline, placed, maps, arrays)
+        self._write(header, placed, self._scene(placed, thumbnail.result(), prediction, maps), maps, arrays)
         return header, False
+
+    def _judge(
+        self, header: HeatmapHeader, outline: Path | None, placed: Placement, maps: Maps, arrays: dict[str, np.ndarray]
+    ) -> HeatmapHeader:
+        """Score the maps against the annotations, and add the detections to `arrays`."""
+        from wsipipe.slides.tissue.annotations import read_annotations  # shapely is slow to import
+        from wsipipe.steps.inference.detections import detect, may_lack_annotations
+
+        target, prediction = self._model.target, header.prediction
+        if not (outline or may_lack_annotations(target, prediction.labelled)):
+            return header
+        areas = read_annotations(outline, placed.slide.bounds_px[:2]) if outline else []
+        aucs = localisation_aucs(areas, placed, maps, _judged_column(target, prediction)) if outline else {}
+        lesion_count, arrays["detections"] = detect(target, placed, maps, areas)
+        return replace(header, localisation=aucs, lesion_count=lesion_count)
 
     def _downsample(self, placed: Placement) -> float:
         return max(placed.slide.bounds_px[2:]) / self._picture_px
@@ -137,7 +156,9 @@ class Drawing:
             patch_px=patch_px,
         )
 
-    def _write(self, header: HeatmapHeader, placed: Placement, scene: Scene, maps: Maps) -> None:
+    def _write(
+        self, header: HeatmapHeader, placed: Placement, scene: Scene, maps: Maps, arrays: dict[str, np.ndarray]
+    ) -> None:
         slide, mpp, coords, patch_px = placed
         slide_id, names = header.prediction.slide_id, evidence_names(self._model.target)
         measurements = {"attention": maps.attention, "attention rank": ranks(maps.attention)}
@@ -154,4 +175,4 @@ class Drawing:
             new(".png").write_bytes(picture)
             new(".geojson").write_bytes(for_qupath)
             write_ome_zarr(new(".ome.zarr"), slide_id, scene.grid, mpp, measurements)
-        self._folder.write(slide_id, header, {"coords": coords, "attention": maps.attention, "evidence": maps.evidence})
+        self._folder.write(slide_id, header, arrays)

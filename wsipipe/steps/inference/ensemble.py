@@ -14,13 +14,14 @@ from wsipipe.mil.layers import mean_patch
 from wsipipe.mil.networks.blended import BlendedNetwork
 from wsipipe.mil.networks.custom import CustomAggregator
 from wsipipe.mil.networks.network import Network
-from wsipipe.results import Maps, Score, decide
+from wsipipe.results import Maps, Score, decide, mean_rule
 from wsipipe.settings import AggregatorClass
-from wsipipe.stats.calibration import mean_class_shares, probabilities
+from wsipipe.stats.calibration import probabilities
+from wsipipe.stats.covariates import Covariates
 from wsipipe.stats.novelty import novelty
 from wsipipe.steps.devices import find_devices, torch_threads
 from wsipipe.workspace.fold_files import read_fold
-from wsipipe.workspace.models import NOVELTY_FILE, ModelCard, damaged_files, fold_path
+from wsipipe.workspace.models import NOVELTY_FILE, FoldResult, ModelCard, damaged_files, fold_path
 
 
 def _incomplete(path: Path) -> DamagedModelError:
@@ -69,36 +70,44 @@ class Ensemble:
             raise WsipipeError(f"{other_class} computes something else. Give the class as it was, or train again.")
         return network
 
-    def predict(self, features: np.ndarray, folds: list[int]) -> Score:
+    def predict(self, features: np.ndarray, folds: list[int], covariates: Covariates | None) -> Score:
         """The mean score over `folds`, for a bag [N, width]."""
         bag = self._on_device(features)
         with torch_threads(self._threads):
-            return self._score(bag, [predict(self._networks[fold], bag) for fold in folds], folds)
+            return self._score(bag, [predict(self._networks[fold], bag) for fold in folds], folds, covariates)
 
-    def explain(self, features: np.ndarray, folds: list[int]) -> tuple[Score, Maps]:
+    def explain(self, features: np.ndarray, folds: list[int], covariates: Covariates | None) -> tuple[Score, Maps]:
         """As `predict`, with the mean of the folds' maps."""
         bag = self._on_device(features)
         with torch_threads(self._threads):
             outputs, attention, evidence = zip(*(explain(self._networks[fold], bag) for fold in folds), strict=True)
-            return self._score(bag, outputs, folds), Maps(np.mean(attention, 0), np.mean(evidence, 0))
+            return self._score(bag, outputs, folds, covariates), Maps(np.mean(attention, 0), np.mean(evidence, 0))
 
     def _on_device(self, features: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(np.require(features, requirements=["C", "W"])).to(self._device)
 
-    def _score(self, bag: torch.Tensor, outputs: Sequence[np.ndarray], folds: list[int]) -> Score:
-        scores_by_fold, class_shares = self._calibrated(outputs, folds)
-        if not np.isfinite(scores_by_fold).all():
+    def _score(
+        self, bag: torch.Tensor, outputs: Sequence[np.ndarray], folds: list[int], covariates: Covariates | None
+    ) -> Score:
+        results = [self._card.results[fold] for fold in folds]
+        by_fold = np.array([_calibrated(*pair) for pair in zip(outputs, results, strict=True)])
+        if not np.isfinite(by_fold).all():
             raise SlideError("The model gives no finite score for these features. Check that they fit its encoder.")
-        scores = scores_by_fold.mean(0)
-        predicted = int(decide(scores, class_shares)) if class_shares else 0
-        spread = float(scores_by_fold[:, predicted].std(ddof=1)) if len(folds) > 1 else None
+        rules, alone = [result.of_slide for result in results], {}
+        if covariates is not None:
+            models = [result.covariate_model for result in results if result.covariate_model]
+            of_covariates = np.vstack([model.alone([covariates]) for model in models])
+            alone = {"slide": by_fold.mean(0).tolist(), "covariates": of_covariates.mean(0).tolist()}
+            by_fold = np.vstack(
+                [model.with_slide([covariates], own[None]) for model, own in zip(models, by_fold, strict=True)]
+            )
+            rules = [result.held_out for result in results]
+        scores, (class_shares, risk_cutoff) = by_fold.mean(0), mean_rule(rules)
+        predicted = int(decide(scores, class_shares, self._card.cohort.target.task)) if class_shares else 0
+        spread = float(by_fold[:, predicted].std(ddof=1)) if len(folds) > 1 else None
         distance = float(novelty(mean_patch(bag).cpu().numpy(), self._reference))
-        return Score(scores.tolist(), class_shares, spread, distance, folds)
+        return Score(scores.tolist(), class_shares, spread, distance, folds, risk_cutoff, alone)
 
-    def _calibrated(self, outputs: Sequence[np.ndarray], folds: list[int]) -> tuple[np.ndarray, tuple[float, ...]]:
-        """Each fold's probabilities and the classes' shares, or else the outputs as they are."""
-        calibrations = [found for fold in folds if (found := self._card.results[fold].calibration)]
-        if not calibrations:
-            return np.array(outputs, float), ()
-        by_fold = [probabilities(*pair) for pair in zip(outputs, calibrations, strict=True)]
-        return np.array(by_fold), mean_class_shares(calibrations)
+
+def _calibrated(output: np.ndarray, result: FoldResult) -> np.ndarray:
+    return probabilities(output, result.calibration) if result.calibration else output.astype(float)

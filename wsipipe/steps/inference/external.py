@@ -2,37 +2,71 @@
 
 import hashlib
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 
+from wsipipe.cohort.cells import is_missing
 from wsipipe.cohort.labels import load_cohort, read_case_ids
-from wsipipe.cohort.sheets import Sheet
+from wsipipe.cohort.sheets import Sheet, read_sheet
+from wsipipe.cohort.targets import target_columns
+from wsipipe.cohort.variables import column_names, with_subgroups
 from wsipipe.names import file_name, name_as_text
-from wsipipe.results import Cohort, HeldOut, LabelledBag, Score
+from wsipipe.results import Cohort, HeldOut, LabelledBag, Score, mean_rule
+from wsipipe.settings import PredictSettings, listed
+from wsipipe.steps.inference.model import Model
 from wsipipe.steps.inference.scoring import Scoring
 from wsipipe.steps.inference.subject import Subject
-from wsipipe.views.summary import cohort_lines, exclusion_lines, finding_lines, summary_lines
+from wsipipe.steps.reports.lines import finding_lines
+from wsipipe.views.summary import cohort_lines, exclusion_lines
 from wsipipe.workspace.bag_files import BagFiles
 from wsipipe.workspace.models import REPORT_FILE
 from wsipipe.workspace.patients import Link
 from wsipipe.workspace.predictions import Prediction
 
 
+def read_sheet_for(model: Model, path: Path, settings: PredictSettings) -> Sheet:
+    """With the model's covariates if it has any, and else with its target. The headings of training are tried too."""
+    sheet = read_sheet(
+        path,
+        model.covariates.names or target_columns(model.target),
+        headings=settings.headings,
+        likely_headings=model.card.cohort.headings,
+        remedy=f"add it: {model.name} needs it as {'a covariate' if model.covariates.names else 'its label'}",
+    )
+    column_names(sheet, listed(settings.subgroups), "--subgroups")  # a mistake should show before any extraction
+    return sheet
+
+
+def has_labels(model: Model, sheet: Sheet) -> bool:
+    """A sheet of covariates need not have any."""
+    columns = target_columns(model.target)
+    is_labelled = all(map(sheet.has, columns)) and _is_filled(sheet, columns[-1])
+    return is_labelled or not model.covariates.names
+
+
 def read_labels(scoring: Scoring, sheet: Sheet, subjects: list[Subject]) -> dict[str, LabelledBag]:
     """The label of each slide that has one. Also stores the patients that the sheet names, for every later command."""
     fingerprints = {subject.name: subject.fingerprint for subject in subjects}
-    cohort, case_ids = load_cohort(sheet, scoring.model.target, fingerprints), read_case_ids(sheet, fingerprints)
+    bags = load_cohort(sheet, scoring.model.target, fingerprints).bags if has_labels(scoring.model, sheet) else ()
+    case_ids = read_case_ids(sheet, fingerprints)
     links = (Link(name, fingerprints[name], case_id) for name, case_id in case_ids.items() if fingerprints[name])
     scoring.attribution.patients.add(links)
-    return {bag.name: bag for bag in cohort.bags}
+    return {bag.name: bag for bag in bags}
 
 
 def evaluate_predictions(
-    scoring: Scoring, sheet: Sheet, subjects: list[Subject], predictions: list[Prediction], failed: dict[str, str]
+    scoring: Scoring,
+    sheet: Sheet,
+    subjects: list[Subject],
+    predictions: list[Prediction],
+    failed: dict[str, str],
+    subgroups: list[str],
 ) -> list[str]:
     """Write the report on those `subjects` that have `predictions` so far, from any shard. Return its summary."""
-    from wsipipe.steps.report import write_evaluation  # the plotting library is slow to import
+    from wsipipe.steps.reports.analysis import Tested
+    from wsipipe.steps.reports.writing import write_evaluation  # the plotting library is slow to import
 
     model = scoring.model
     scored, missing = _split_by_progress(scoring, subjects, predictions, failed)
@@ -44,18 +78,39 @@ def evaluate_predictions(
 
     # The slides of a pooled bag share one score.
     first_slides, scores = zip(*(scored[bag.slide_ids[0]] for bag in cohort.bags), strict=True)
-    held_out = HeldOut([bag.name for bag in cohort.bags], [score.scores for score in scores], scores[0].class_shares)
+    names, card = [bag.name for bag in cohort.bags], model.card
+    covariates = {name: subject.covariates or {} for name, subject in zip(names, first_slides, strict=True)}
+    cohort = replace(
+        cohort,
+        covariates={column: {name: covariates[name][column] for name in names} for column in model.covariates.names},
+    )
+    cohort = with_subgroups(
+        cohort, sheet, subgroups or [name for name in card.cohort.subgroups if _is_filled(sheet, name)]
+    )
+
+    def as_one_fold(values: list[list[float]], folds: list[HeldOut]) -> list[HeldOut]:
+        class_shares, risk_cutoff = mean_rule(folds)
+        return [HeldOut(names, values, class_shares, risk_cutoff=risk_cutoff)]
+
+    slides = (scored[slide_id][0].slide for slide_id in cohort.slide_ids)
+    tested = Tested(
+        cohort,
+        held_out=as_one_fold([score.scores for score in scores], card.held_out),
+        alone={arm: as_one_fold([score.alone[arm] for score in scores], folds) for arm, folds in card.alone.items()},
+        codings=dict(enumerate(card.codings[:1])),
+        is_outside=True,
+        slides_with_regions=sum(bool(slide and slide.record.regions) for slide in slides),
+    )
     has_sites = len({bag.site for bag in cohort.bags if bag.site}) > 1
     means = _mean_features(first_slides) if has_sites else None
     sheet_hash = hashlib.sha256(sheet.path.read_bytes()).hexdigest()[:8]
     folder = scoring.space.predictions_folder(model.name) / file_name(name_as_text(sheet.path.stem), f"-{sheet_hash}")
-    metrics = write_evaluation(folder, model.name, model.card, means, external=(cohort, held_out))
-    return [
-        *cohort_lines(cohort),
-        *summary_lines(metrics.evaluation),
-        *finding_lines(metrics.site_audit, ()),
-        f"Report: {folder / REPORT_FILE}",
-    ]
+    metrics = write_evaluation(folder, model.name, card, means, outside=tested)
+    return [*cohort_lines(cohort), *finding_lines(metrics), f"Report: {folder / REPORT_FILE}"]
+
+
+def _is_filled(sheet: Sheet, column: str) -> bool:
+    return not all(map(is_missing, sheet.column(column)))
 
 
 def _split_by_progress(
@@ -68,7 +123,7 @@ def _split_by_progress(
     scored, missing = {}, dict(failed)
     for subject in subjects:
         prediction = by_id.get(subject.slide_id)
-        if prediction and prediction.key == scoring.key(subject):
+        if prediction and (prediction.key, prediction.covariates) == (scoring.key(subject), subject.covariates):
             scored[subject.name] = subject, prediction.score
         else:
             missing[subject.name] = failed.get(subject.slide_id, "failed or unfinished in another shard")

@@ -1,7 +1,7 @@
 """A trained model: its folder, and its folds' combined answer."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,14 +11,25 @@ from numpy.typing import ArrayLike
 
 from wsipipe.errors import DamagedModelError, UsageError, WsipipeError
 from wsipipe.names import as_text, name_as_text
-from wsipipe.results import Evaluation, Maps, Score, counted
+from wsipipe.results import Evaluation, Maps, Score, Value, counted
 from wsipipe.settings import AggregatorClass, Config, PathLike, TrainSettings
-from wsipipe.views.frames import comparisons_frame, data_frame, metrics_frame, parts_frame
+from wsipipe.steps.inference.covariates import KnownCovariates
+from wsipipe.views.frames import (
+    arms_frame,
+    comparisons_frame,
+    data_frame,
+    hazards_frame,
+    metrics_frame,
+    parts_frame,
+    subgroups_frame,
+)
 from wsipipe.views.summary import main_figure
 from wsipipe.views.tables import held_out_rows, split_rows
+from wsipipe.views.verdict import BASES
 from wsipipe.workspace.files import read_json
 from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.models import CARD_FILE, METRICS_FILE, Metrics, ModelCard, read_card
+from wsipipe.workspace.predictions import Prediction
 
 if TYPE_CHECKING:
     import pandas
@@ -42,15 +53,15 @@ class Model:
             raise UsageError(f"{folder} holds a built-in network. Leave out aggregator=, or name another model.")
 
     def __repr__(self) -> str:
-        card = self.card
-        network = card.recipe.aggregator or card.recipe.hyperparameters["model"]
         predicts = f"{self.target.column} ({', '.join(self.classes) or self.target.task})"
-        slides = counted(len(card.cohort.slide_ids), "slide")
+        slides = counted(self.card.counts[-1].slides, "slide")
         try:
             figure = main_figure(self.evaluation)
         except DamagedModelError as error:
             figure = str(error)
-        return f"Model {self.name} in {self.folder}\n{network} for {predicts}, on {slides}\nHeld out: {figure}"
+        return (
+            f"Model {self.name} in {self.folder}\n{self.card.network} for {predicts}, on {slides}\nHeld out: {figure}"
+        )
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -61,7 +72,8 @@ class Model:
         return self.target.classes
 
     @cached_property
-    def _findings(self) -> Metrics:
+    def findings(self) -> Metrics:
+        """metrics.json, as it is stored."""
         if stored := read_json(self.folder / METRICS_FILE, Metrics):
             return stored
         raise DamagedModelError(
@@ -71,8 +83,8 @@ class Model:
     @cached_property
     def evaluation(self) -> Evaluation:
         """All that is known of the held-out predictions, curves included."""
-        if self._findings.format_version > 1:
-            return self._findings.evaluation
+        if self.findings.format_version > 1:
+            return self.findings.evaluation
         from wsipipe.stats.evaluation import evaluate
 
         return evaluate(self.card.cohort, self.card.held_out)  # format 1 pooled its figures over the folds
@@ -80,11 +92,13 @@ class Model:
     @property
     def predictions(self) -> "pandas.DataFrame":
         """predictions.csv: each slide's score from the fold that held it out."""
-        return data_frame(held_out_rows(self.card.cohort, self.card.held_out))
+        self.require_cohort()
+        return data_frame(held_out_rows(self.card.cohort, self.card.held_out, self.card.alone))
 
     @property
     def splits(self) -> "pandas.DataFrame":
         """splits.csv: each slide's part in every fold."""
+        self.require_cohort()
         return data_frame(split_rows(self.card.cohort, self.card.plan))
 
     @property
@@ -95,12 +109,45 @@ class Model:
     @property
     def comparisons(self) -> "pandas.DataFrame":
         """Paired differences to the earlier models of its workspace that had the same folds, indexed by their names."""
-        return comparisons_frame(self._findings.comparisons)
+        return comparisons_frame(self.findings.comparisons)
 
     @property
     def parts(self) -> "pandas.DataFrame":
         """The main metric of the "network" and of the "linear" model on the same folds, with the network's lead."""
-        return parts_frame(self._findings.parts)
+        return parts_frame(self.findings.parts)
+
+    @property
+    def arms(self) -> "pandas.DataFrame":
+        """With covariates: the main metric from the "slide", the "covariates" and "both"."""
+        return arms_frame(self.findings.covariates)
+
+    @property
+    def subgroups(self) -> "pandas.DataFrame":
+        """Every metric in each subgroup, indexed by column and then by value."""
+        return subgroups_frame(self.findings.subgroups)
+
+    @property
+    def hazard_ratios(self) -> "pandas.DataFrame":
+        """For survival: those of the held-out risk and, with covariates, the adjusted ones."""
+        return hazards_frame(self.findings.hazard_ratios)
+
+    @cached_property
+    def covariates(self) -> KnownCovariates:
+        """Its `names` are those that the model needs beside a slide."""
+        return KnownCovariates(self.card)
+
+    def basis_text(self, prediction: Prediction) -> str:
+        """Who scored a slide, and from what."""
+        basis = "scored by an exported model" if self.card.exported else BASES[prediction.basis]
+        return f"{basis}, from the slide alone" if self.card.recipe.covariates and not prediction.covariates else basis
+
+    def require_cohort(self) -> None:
+        """Refuse an exported model, for work that needs its training slides."""
+        if self.card.exported:
+            raise WsipipeError(
+                f"{self.folder} is an exported model, which knows nothing of its slides and their predictions. "
+                "Name the model that it was exported from."
+            )
 
     def require_aggregator(self) -> None:
         """Refuse at once to score with a user's own network whose class was not given."""
@@ -118,13 +165,25 @@ class Model:
         self.require_aggregator()
         return Ensemble(self.folder, self.card, self._gpu, self._threads, self._aggregator)
 
-    def predict(self, features: ArrayLike, folds: Sequence[int] | None = None) -> Score:
-        """Score one bag of features [N, width], by all folds unless `folds` names some."""
-        return self.ensemble.predict(*self._checked(features, folds))
+    def predict(
+        self, features: ArrayLike, folds: Sequence[int] | None = None, covariates: Mapping[str, object] | None = None
+    ) -> Score:
+        """Score one bag of features [N, width], by all folds unless `folds` names some.
 
-    def explain(self, features: ArrayLike, folds: Sequence[int] | None = None) -> tuple[Score, Maps]:
+        A model with covariates needs their values. Given none at all, it scores the slide alone.
+        """
+        return self.ensemble.predict(*self._checked(features, folds), self._as_trained(covariates))
+
+    def explain(
+        self, features: ArrayLike, folds: Sequence[int] | None = None, covariates: Mapping[str, object] | None = None
+    ) -> tuple[Score, Maps]:
         """As `predict`, with each patch's attention [N] and evidence [N, classes or 1]."""
-        return self.ensemble.explain(*self._checked(features, folds))
+        return self.ensemble.explain(*self._checked(features, folds), self._as_trained(covariates))
+
+    def _as_trained(self, covariates: Mapping[str, object] | None) -> dict[str, Value] | None:
+        if covariates is not None and not self.covariates.names:
+            raise UsageError(f"{self.name} was trained without covariates. Leave them out.")
+        return None if covariates is None else self.covariates.as_trained(covariates)
 
     def _checked(self, features: ArrayLike, folds: Sequence[int] | None) -> tuple[np.ndarray, list[int]]:
         bag, every_fold = np.asarray(features), range(len(self.card.results))

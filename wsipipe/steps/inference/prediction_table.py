@@ -4,7 +4,7 @@ from wsipipe.steps.inference.attribution import Attribution
 from wsipipe.steps.inference.current import still_current
 from wsipipe.steps.inference.model import Model
 from wsipipe.steps.inference.scoring import Scoring
-from wsipipe.views.tables import Row, label_cells, prediction_cells
+from wsipipe.views.tables import Row, arm_cells, label_cells, prediction_cells
 from wsipipe.workspace.predictions import Prediction, read_predictions
 
 
@@ -25,17 +25,21 @@ def prediction_rows(model: Model, predictions: list[Prediction]) -> list[Row]:
     def row(prediction: Prediction) -> Row:
         score, bag = prediction.score, prediction.labelled
         held_out = [str(model.card.plan.folds[index].fold) for index in score.folds if prediction.basis == "held out"]
+        cells = prediction_cells(model.target, score.scores, score.class_shares, score.risk_cutoff)
+        risk_group: Row = {"risk_group": cells.pop("risk_group")} if "risk_group" in cells else {}
         return {
             "slide_id": prediction.slide_id,
             "case_id": bag.case_id if bag else None,
             "fold": " ".join(held_out),
             **label_cells(model.target, bag),
-            **prediction_cells(model.target, score.scores, score.class_shares),
+            **cells,
             "spread": score.spread,
             "novelty": score.novelty,
             "unlike_training": int(score.is_unlike_training),
             "basis": prediction.basis,
             "path": prediction.path,
+            **risk_group,
+            **arm_cells(model.target, score.alone),
         }
 
     return [row(prediction) for prediction in predictions]

@@ -4,11 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from wsipipe.cohort.ids import id_key, tcga_patient
 from wsipipe.errors import UsageError, WsipipeError
-from wsipipe.recipes import AnyFeatureRecipe, FeatureRecipe, ImportedRecipe, differences, digest
+from wsipipe.recipes import FeatureRecipe, digest
 from wsipipe.resources import cpu_allowance
 from wsipipe.results import LabelledBag, Maps, Score
 from wsipipe.settings import Config, ExtractSettings, ScoreSettings
@@ -16,6 +14,7 @@ from wsipipe.steps.context import existing
 from wsipipe.steps.features.extractor import Extractor
 from wsipipe.steps.features.own_backbone import OwnBackbone, load_own
 from wsipipe.steps.inference.attribution import Attribution, Scorers
+from wsipipe.steps.inference.fitting_features import choose_features
 from wsipipe.steps.inference.model import Model
 from wsipipe.steps.inference.subject import Subject
 from wsipipe.steps.intake import Intake
@@ -37,21 +36,19 @@ class Scoring:
     The order of use is `take_in` or `stored`, then `gather`, `with_features` and `explain`.
     """
 
-    def __init__(self, space: Workspace, model: Model, features: str | None = None, encoder: object = None) -> None:
+    def __init__(
+        self,
+        space: Workspace,
+        model: Model,
+        features: str | None = None,
+        encoder: object = None,
+        has_slides: bool = True,
+    ) -> None:
         """`features` names a feature set other than the model's own, and `encoder` is a user's own module."""
         self.space, self.model = space, model
-        recipe = own = model.card.recipe.features
-        if features:
-            recipe = space.choose_recipe(
-                space.feature_sets(), features, flag="--features", made_by="wsipipe import DIR"
-            ).recipe
+        recipe, own = choose_features(space, model.card, features, can_extract=has_slides), model.card.recipe.features
         self.features = FeatureSet(space, recipe)
         self._own_features = self.features if recipe == own else FeatureSet(space, own)
-        if changes := list(differences(own, self._comparable(recipe))):
-            raise WsipipeError(
-                f"The features in {self.features.folder} do not match the model {model.name}. They differ in "
-                f"{'; '.join(changes)}. Use features made like the model's."
-            )
         self._own_backbone = None if encoder is None else self._checked(encoder)
         self.attribution = Attribution(space, model.card)
         self._predictions = space.predictions_folder(model.name)
@@ -70,18 +67,6 @@ class Scoring:
     def inventory(self, just_checked: Collection[str] = ()) -> Inventory:
         """What the workspace holds now, without reading again the headers that were read for scoring."""
         return Inventory(self.space, just_checked, [self._own_features, self.features])
-
-    def _comparable(self, recipe: AnyFeatureRecipe) -> AnyFeatureRecipe:
-        """Another tool's files can hold the same features. What either set does not state cannot be checked."""
-        own = self.model.card.recipe.features
-        if not (isinstance(own, ImportedRecipe) and isinstance(recipe, ImportedRecipe)):
-            return recipe
-        unstated = {
-            name: getattr(own, name)
-            for name in ("encoder", "patch")
-            if not (getattr(own, name) and getattr(recipe, name))
-        }
-        return replace(recipe, tool=own.tool, cohort=own.cohort, **unstated)
 
     def refuse_unusable(self, settings: ScoreSettings, names: Sequence[str]) -> None:
         """Imported features are fixed, so options that shape features can do nothing."""
@@ -131,13 +116,15 @@ class Scoring:
     ) -> list[Subject]:
         """Attach labels, pool patients if the model does, and return the subjects of this shard.
 
-        Without `labels`, a slide keeps the label that `predict` was last given for it.
+        Without `labels`, a slide keeps the label that `predict` was last given for it. So it is with covariates.
         """
         pools: dict[object, list[Subject]] = defaultdict(list)
         for subject in subjects:
             earlier = subject.earlier if labels is None else None
             given = labels.get(subject.name) if labels else None
             subject.labelled = given or self.attribution.label(subject.name, subject.fingerprint, earlier)
+            known = self.attribution.covariates(subject.name, subject.fingerprint, subject.earlier)
+            subject.covariates = subject.covariates or known
             if self.model.card.cohort.pooled:
                 subject.pool = pools[self._patient(subject)]
                 subject.pool.append(subject)
@@ -219,7 +206,7 @@ class Scoring:
 
     def predict(self, subject: Subject) -> Prediction:
         """Score the slide, or its patient's pooled slides, by the folds that may."""
-        score = self.model.predict(BagFiles([subject.files]).read(0), self.scorers(subject).folds)
+        score = self.model.predict(BagFiles([subject.files]).read(0), self.scorers(subject).folds, subject.covariates)
         return self._prediction(subject, score)
 
     def explain(self, subject: Subject, finer: FeatureFile | None = None) -> tuple[Prediction, Maps]:
@@ -227,7 +214,7 @@ class Scoring:
         files, folds = subject.files, self.scorers(subject).folds
         if finer:
             return self.predict(subject), self.model.explain(BagFiles([[finer]]).read(0), folds)[1]
-        score, maps = self.model.explain(BagFiles([files]).read(0), folds)
+        score, maps = self.model.explain(BagFiles([files]).read(0), folds, subject.covariates)
         position = next(index for index, file in enumerate(files) if file is subject.file)
         start = sum(file.header.patch_count for file in files[:position])
         own_rows = slice(start, start + files[position].header.patch_count)
@@ -244,4 +231,6 @@ class Scoring:
             labelled=subject.labelled,
             features=self.features.folder.name,
             members=[one.name if self.features.is_imported else one.slide_id for one in subject.members],
+            covariates=subject.covariates,
+            fingerprint=subject.fingerprint if subject.covariates else "",
         )

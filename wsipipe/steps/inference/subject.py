@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from wsipipe.results import LabelledBag
+from wsipipe.results import LabelledBag, Value
 from wsipipe.workspace.features import FeatureFile
 from wsipipe.workspace.freshness import KnownSlide
 from wsipipe.workspace.predictions import Prediction
@@ -21,6 +21,8 @@ class Subject:
     # What `predict` last stored under this id
     earlier: Prediction | None = None
     labelled: LabelledBag | None = None
+    # None unless the model has covariates and this slide's are known
+    covariates: dict[str, Value] | None = None
     # For a model that pools patients: every slide of this one's patient, itself included
     pool: list["Subject"] = field(default_factory=list, repr=False, compare=False)
 

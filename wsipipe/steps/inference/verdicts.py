@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from wsipipe.recipes import FeatureRecipe
 from wsipipe.steps.inference.scoring import Scoring
 from wsipipe.steps.inference.subject import Subject
-from wsipipe.views.verdict import BASES, verdict
+from wsipipe.views.verdict import UNKNOWN_TRAINING_SET, verdict
 from wsipipe.workspace.outcome import Outcome
 from wsipipe.workspace.predictions import Prediction
 
@@ -18,7 +19,7 @@ def describe_scores(
     model, predictions = scoring.model, [prediction for _, prediction in scored]
     shown = predictions if len(predictions) <= _VERDICTS_SHOWN else []
     verdicts = [
-        f"{one.slide_id}: {verdict(model.target, one.score.scores, one.score.class_shares)}; {BASES[one.basis]}"
+        f"{one.slide_id}: {verdict(model.target, one.score.scores, one.score.class_shares)}; {model.basis_text(one)}"
         for one in shown
     ]
     outcome.lines[:0] = [*verdicts, f"Slides: {outcome.tally()}. {where}"]
@@ -31,5 +32,10 @@ def describe_scores(
     outcome.name_all("The model trained on these slides or their patients, so their scores flatter it", trained_on)
     unlike = (one.slide_id for one in predictions if one.score.is_unlike_training)
     outcome.name_all("Unlike the training set, so not to be trusted", unlike)
+    model.covariates.name_doubts({one.slide_id: one.covariates for one in predictions if one.covariates}, outcome)
+    if model.card.exported:
+        outcome.lines.append(UNKNOWN_TRAINING_SET)
+    if scoring.features.is_imported and isinstance(model.card.recipe.features, FeatureRecipe):
+        outcome.lines.append("These features were imported, so their weights and preprocessing could not be checked.")
     if outcome.next_command and model.option:
         outcome.next_command += f" {model.option}"

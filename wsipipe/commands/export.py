@@ -1,0 +1,53 @@
+"""`wsipipe export`: a copy of a model that can be released."""
+
+import shlex
+from pathlib import Path
+
+from wsipipe.errors import DamagedModelError, WsipipeError
+from wsipipe.names import name_as_text
+from wsipipe.settings import PathLike
+from wsipipe.steps.context import open_workspace
+from wsipipe.steps.inference.model import find_model
+from wsipipe.steps.release import anonymous_card, encoder_and_licence, write_release
+from wsipipe.workspace.files import atomic, read_json
+from wsipipe.workspace.models import (
+    CARD_FILE,
+    MODEL_CARD_FILE,
+    NOVELTY_FILE,
+    ModelCard,
+    damaged_files,
+    files_of,
+    fold_path,
+)
+from wsipipe.workspace.outcome import Outcome
+
+
+def export(
+    model: PathLike | None = None, *, to: PathLike, workspace: PathLike | None = None, config: PathLike | None = None
+) -> Outcome:
+    """Write a model, given by name or folder, to the new folder `to`: with a model card, and without any id."""
+    source, folder = find_model(*open_workspace(workspace, config), model), Path(to).expanduser()
+    source.require_cohort()
+    card, public = source.card, anonymous_card(source.card)
+    weights = [fold_path(source.folder, index).name for index in range(len(card.results))]
+    if damaged := damaged_files(source.folder, [NOVELTY_FILE, *weights]):
+        raise DamagedModelError(
+            f"{source.folder / damaged[0]} is missing or damaged. Repeat the model's `wsipipe train`."
+        )
+
+    if read_json(folder / CARD_FILE, ModelCard) == public and not damaged_files(folder, files_of(public)):
+        lines = [f"{folder} already holds this model."]
+    elif folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise WsipipeError(f"--to {folder} is not empty, and what it holds would be released too. Name a new folder.")
+    else:
+        with atomic(folder.resolve()) as new:
+            write_release(
+                source.folder, card, source.findings, source.evaluation, name_as_text(folder.resolve().name), new
+            )
+        lines = [f"Exported {source.name} to {folder}. It names no slide or patient."]
+    encoder, licence = encoder_and_licence(card)
+    lines.append(f"The licence of {encoder or 'the encoder'} may bind this model too: {licence or 'look it up'}")
+    if card.recipe.aggregator:
+        lines.append(f"It holds no code, so release your class {card.recipe.aggregator} with it.")
+    lines.append(f"Read the model card, and add your study's details: {folder / MODEL_CARD_FILE}")
+    return Outcome(folder, lines, next_command=f"wsipipe predict SLIDES --model {shlex.quote(str(folder))}")

@@ -1,0 +1,1 @@
+"""From held-out predictions to metrics.json and a report."""
