@@ -55,6 +55,11 @@ def pooled(model_folder):
     return concordance_index(time, -risk, event)
 
 
+def holds_one(model_folder):
+    """Whether the interval of the hazard ratio between the risk groups does."""
+    return not (wsipipe.load_model(model_folder).hazard_ratios.p_value[:1] < 0.05).any()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, default=50)
@@ -70,13 +75,27 @@ def main():
                 }
                 model = wsipipe.train(workspace=folder / "out", seed=seed, overwrite=True, **options).path
                 headline = next(iter(read_metrics(model).values()))
-                found.append((headline["value"], headline["low"] <= 0.5 <= headline["high"], pooled(model)))
-    start_table("Noise", "Headline", "Its standard error", "Intervals that hold 0.5", "Pooled over folds")
+                found.append(
+                    (headline["value"], headline["low"] <= 0.5 <= headline["high"], pooled(model), holds_one(model))
+                )
+    start_table(
+        "Noise",
+        "Headline",
+        "Its standard error",
+        "Intervals that hold 0.5",
+        "Pooled over folds",
+        "Hazard ratios that hold 1",
+    )
     for (metric, kind), found in results.items():
-        values, holds, together = np.array(found).T
+        values, holds, together, of_hazards = np.array(found).T
         error = values.std(ddof=1) / np.sqrt(len(values))
         row(
-            f"{metric}, {kind}", f"{values.mean():.3f}", f"{error:.3f}", f"{holds.mean():.0%}", f"{together.mean():.3f}"
+            f"{metric}, {kind}",
+            f"{values.mean():.3f}",
+            f"{error:.3f}",
+            f"{holds.mean():.0%}",
+            f"{together.mean():.3f}",
+            f"{of_hazards.mean():.0%}" if metric == "C-index" else "",
         )
 
 

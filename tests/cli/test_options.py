@@ -87,7 +87,7 @@ EFFECTS = {
     ("train", "--censored"): (f"{TRAIN} --time months --censored lost", "6 with an event"),
     ("train", "--positive"): (f"{TRAIN} --positive a", "the positive class is a"),
     ("train", "--order"): (f"{TRAIN} --task ordinal --order b,a", r"b \(6\), a \(6\)(.|\n)*Quadratic kappa"),
-    ("train", "--covariates"): (f"{TRAIN} --model linear --covariates months", "To the covariates, the slide adds"),
+    ("train", "--covariates"): (f"{TRAIN} --covariates months", "To the covariates, the slide adds"),
     ("train", "--subgroups"): (f"{TRAIN} --subgroups kind --subgroups site", "kind y, 6 patients(.|\n)*site h2"),
     ("train", "--specificity"): (f"{TRAIN} --target months --task regression --specificity 0.9", "needs two classes"),
     ("train", "--slide-column"): (f"{TRAIN} --slide-column kind", "row with no slide: 12"),

@@ -46,10 +46,14 @@ class Ranking:
         totals[:, 1:] = weights.take(self._order, axis=1).cumsum(1).take(self._ends, axis=1)
         return totals
 
+    def around(self, weights: np.ndarray, rows: np.ndarray | slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
+        """Two of [K, rows]: the weight that scores above each of `rows`, without its ties and with them."""
+        totals, rank = self.at_or_above(weights), self._distinct_rank[rows]
+        return totals.take(rank, axis=1), totals.take(rank + 1, axis=1)
+
     def ranks(self, weights: np.ndarray) -> np.ndarray:
         """[K, rows]: the weight that scores above each row, counting ties by half."""
-        totals = self.at_or_above(weights)
-        return (totals[:, 1:] + totals[:, :-1]).take(self._distinct_rank, axis=1) / 2
+        return np.add(*self.around(weights)) / 2
 
 
 def binary_auc(scores: np.ndarray, positive: np.ndarray) -> float | None:
@@ -72,23 +76,34 @@ def confidence_bins(rows: ScoredRows) -> tuple[np.ndarray, np.ndarray, np.ndarra
     return probability, rows.value == claimed, bins
 
 
+def _area_and_precision(
+    scores: np.ndarray, is_positive: np.ndarray
+) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
+    """One class's AUC and average precision. Both are sums over its own rows alone."""
+    positives = np.flatnonzero(is_positive)
+    among_all, among_positives = Ranking(scores), Ranking(scores[positives])
+
+    def compute(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        own = weights.take(positives, axis=1)
+        (above, calls), (positives_above, hits) = among_all.around(weights, positives), among_positives.around(own)
+        negatives_above, total = (above - positives_above + calls - hits) / 2, own.sum(1)
+        outranked = ((own * negatives_above).sum(1) / (total * (weights @ ~is_positive))).clip(0, 1)
+        return 1 - outranked.round(12), (own * hits / calls).sum(1) / total
+
+    return compute
+
+
 def _classification(rows: ScoredRows, task: Task = "classification") -> Statistics:
     one_hot = np.eye(rows.scores.shape[1])
     truth, called = one_hot[rows.value.astype(int)], one_hot[decide(rows.scores, rows.class_shares, task)]
     scored, present = scored_classes(rows), np.flatnonzero(truth.any(0))
-    rankings = [Ranking(rows.scores[:, index]) for index in scored]
+    curves = [_area_and_precision(rows.scores[:, index], rows.value == index) for index in scored]
     squared_error = ((rows.scores - truth) ** 2).sum(1) / (2 if len(one_hot) == 2 else 1)
     probability, right, bins = confidence_bins(rows)
     gaps = np.eye(CALIBRATION_BINS)[bins] * (probability - right)[:, None]
 
     def compute(weights: np.ndarray) -> dict[str, np.ndarray]:
-        areas, precisions = [], []
-        for index, ranking in zip(scored, rankings, strict=True):
-            hits, calls = ranking.at_or_above(weights * truth[:, index]), ranking.at_or_above(weights)
-            alarms, gained = calls - hits, np.diff(hits)
-            outranking = (gained * (alarms[:, 1:] + alarms[:, :-1])).sum(1) / 2
-            areas.append(1 - outranking / (hits[:, -1] * alarms[:, -1]))
-            precisions.append((gained * hits[:, 1:] / calls[:, 1:]).sum(1) / hits[:, -1])
+        areas, precisions = zip(*(of_class(weights) for of_class in curves), strict=True)
         total, actual, predicted = weights.sum(1), weights @ truth, weights @ called
         correct = weights @ (truth * called)
         recall = correct / actual

@@ -106,6 +106,8 @@ def hazard_table(report: Report) -> Table:
         for one in report.hazard_ratios
     ]
     note = "Cox regression on each patient's held-out risk. A dash marks a ratio that these patients cannot estimate."
+    if len(report.held_out) > 1:
+        note += " These usual tests take no account of the folds, and are less cautious than the C-index's interval."
     if report.covariates:
         note += (
             f" The slide's own risk is adjusted for {', '.join(report.cohort.covariates)}, and each covariate for the "
