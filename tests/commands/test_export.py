@@ -49,7 +49,8 @@ def test_an_export_names_no_one_and_scores_as_its_source(clinical, options):
     assert theirs.predictions.equals(ours.predictions)
     assert "does not know whom" in Path(theirs.lines[-1].removeprefix("Report: ")).read_text()
     assert wsipipe.load_model("release").metrics.equals(source.metrics)
-    assert f"| All | {len(table) - 1} | 90 | 2 |" in Path("release/README.md").read_text()
+    card = Path("release/README.md").read_text()
+    assert f"| All | {len(table) - 1} | 90 | 2 |" in card and "--model THIS_FOLDER --labels SHEET\n" in card
 
 
 def test_an_export_draws_and_scores_slides_and_imported_features_of_its_encoder(study, encoder):
@@ -81,6 +82,7 @@ def test_the_model_card_has_the_licence_and_threshold_and_keeps_names_as_text(cl
     card = (wsipipe.export(to="release").path / "README.md").read_text()
     threshold = pandas.read_csv(source.folder / "tables/thresholds.csv").threshold.mean()
     assert "CC BY-NC-ND" in card and f"called cured above a probability of {threshold:.4g}" in card
+    assert "wsipipe predict --model THIS_FOLDER\n" in card
     assert r"| \<img src=x>\|\[a\](b) |" in card
 
 

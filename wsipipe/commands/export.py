@@ -5,6 +5,7 @@ from pathlib import Path
 
 from wsipipe.errors import DamagedModelError, WsipipeError
 from wsipipe.names import name_as_text
+from wsipipe.recipes import ImportedRecipe
 from wsipipe.settings import PathLike
 from wsipipe.steps.context import open_workspace
 from wsipipe.steps.inference.model import find_model
@@ -50,4 +51,6 @@ def export(
     if card.recipe.aggregator:
         lines.append(f"It holds no code, so release your class {card.recipe.aggregator} with it.")
     lines.append(f"Read the model card, and add your study's details: {folder / MODEL_CARD_FILE}")
-    return Outcome(folder, lines, next_command=f"wsipipe predict SLIDES --model {shlex.quote(str(folder))}")
+    slides = "" if isinstance(card.recipe.features, ImportedRecipe) else "SLIDES "
+    sheet = " --labels SHEET" if card.recipe.covariates else ""
+    return Outcome(folder, lines, next_command=f"wsipipe predict {slides}--model {shlex.quote(str(folder))}{sheet}")

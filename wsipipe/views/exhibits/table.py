@@ -11,6 +11,7 @@ from wsipipe.views.tables import Row, column_names, csv_text
 Entry = str | int | float | Estimate | None
 
 _COLUMNS_ON_PAPER = 12
+_LONGEST_WHOLE_WORD = 14
 _P_VALUE_TITLES = {"p_value": "p", "p_holm": "p, corrected"}
 _TITLES = METRIC_TITLES | _P_VALUE_TITLES | {"slide_id": "Slide", "case_id": "Patient", "risk_cutoff": "Risk cut-off"}
 
@@ -22,6 +23,11 @@ class ShownCell(NamedTuple):
     small: str = ""
     is_number: bool = True
     shade: float = 0
+
+    @property
+    def has_long_word(self) -> bool:
+        """Whether it may have to be broken within a word."""
+        return any(len(word) > _LONGEST_WHOLE_WORD for word in self.text.split())
 
 
 @dataclass(frozen=True)
