@@ -50,7 +50,8 @@ def test_an_export_names_no_one_and_scores_as_its_source(clinical, options):
     assert "does not know whom" in Path(theirs.lines[-1].removeprefix("Report: ")).read_text()
     assert wsipipe.load_model("release").metrics.equals(source.metrics)
     card = Path("release/README.md").read_text()
-    assert f"| All | {len(table) - 1} | 90 | 2 |" in card and "--model THIS_FOLDER --labels SHEET\n" in card
+    assert f"| All | {len(table) - 1} | 90 | 2 |" in card
+    assert ("--model THIS_FOLDER --labels SHEET\n" in card) == ("covariates" in options)
 
 
 def test_an_export_draws_and_scores_slides_and_imported_features_of_its_encoder(study, encoder):
