@@ -19,6 +19,7 @@ _NAMES_BY_MODULE = {
     "api.features": ["Bag", "Bags", "open_features"],
     "api.models": ["load_model"],
     "commands.compare": ["compare"],
+    "commands.explain": ["explain"],
     "commands.export": ["export"],
     "commands.demo": ["demo"],
     "commands.extract": ["extract"],
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
     from wsipipe.api.models import load_model as load_model
     from wsipipe.commands.compare import compare as compare
     from wsipipe.commands.demo import demo as demo
+    from wsipipe.commands.explain import explain as explain
     from wsipipe.commands.export import export as export
     from wsipipe.commands.extract import extract as extract
     from wsipipe.commands.heatmap import heatmap as heatmap

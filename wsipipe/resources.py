@@ -43,6 +43,11 @@ def memory_allowance_bytes() -> int:
     return min([physical, *(int(limit) for (limit,) in limits if limit.isdigit()), *_slurm_memory_bytes()])
 
 
+def memory_budget_bytes(memory_gb: float | None) -> int:
+    """--memory-gb, or half of what the job may use."""
+    return int(memory_gb * 1e9) if memory_gb else memory_allowance_bytes() // 2
+
+
 def _slurm_number(*names: str) -> int:
     """The first that is set. Sizes are in MiB, and 0 is no limit."""
     values = (os.environ.get(f"SLURM_{name}", "") for name in names)

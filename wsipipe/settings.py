@@ -60,6 +60,9 @@ def _help(text: str, metavar: str | None = None) -> Meta:
 
 Gpu = Annotated[bool, _help("Use the visible GPUs.")]
 Threads = Annotated[Count | None, _help("Cores to use.  [default: all that the job may use]")]
+MemoryGb = Annotated[
+    Annotated[float, Meta(gt=0, le=1e6)] | None, _help("Memory for bags.  [default: half of the job's]")
+]
 Shard = Annotated[str | None, _help("Process only share I of N, counting from 0.", "I/N")]
 SlideMpp = Annotated[Mpp | None, _help("Microns per pixel of slides that state none.")]
 MppSheet = Annotated[PathLike | None, _help("Sheet of slide_id and mpp that overrides the slides' own values.", "FILE")]
@@ -67,6 +70,9 @@ ManifestFile = Annotated[PathLike | None, _help("Sheet of slide_id and path, in 
 Roi = Annotated[PathLike | None, _help("Folder of regions to keep or exclude, named after their slides.", "DIR")]
 Weights = Annotated[PathLike | None, _help("The encoder's weights or checkpoint, instead of downloading them.", "FILE")]
 MovedSlides = Annotated[PathLike | None, _help("Where the slides are now, if they have moved.", "DIR")]
+SlidesToShow = Annotated[
+    PathLike | None, _help("Where the slides are, if they have moved or the features were imported.", "DIR")
+]
 # One column, or several
 Columns = str | list[str]
 Subgroups = Annotated[
@@ -194,9 +200,7 @@ class TrainingOptions(ColumnOptions):
     seed: Annotated[Seed, _help("Seed of the folds and of training.")] = 0
     group_by: Annotated[Literal["auto", "patient", "site"], _help("What folds keep whole.")] = "auto"
     pool_patients: Annotated[bool, _help("Pool each patient's slides into one bag.")] = False
-    memory_gb: Annotated[
-        Annotated[float, Meta(gt=0, le=1e6)] | None, _help("Memory for bags.  [default: half of the job's]")
-    ] = None
+    memory_gb: MemoryGb = None
     overwrite: Annotated[bool, _help("Replace a finished model of this name that has other settings.")] = False
     gpu: Gpu = False
     threads: Threads = None
@@ -264,13 +268,24 @@ class ImportSettings(Settings):
 
 
 @keywords
+class ExplainSettings(Settings):
+    """The options of `explain`."""
+
+    model: ModelName = None
+    slides: SlidesToShow = None
+    memory_gb: MemoryGb = None
+    gpu: Gpu = False
+    threads: Threads = None
+
+
+@keywords
 class ViewSettings(Settings):
     """The options of `view`."""
 
     model: ModelName = None
     host: Annotated[str, _help("Address to listen on.", "ADDRESS")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65_535), _help("Port to listen on; 0 picks a free one.")] = 8765
-    slides: MovedSlides = None
+    slides: SlidesToShow = None
 
 
 @keywords
@@ -292,6 +307,7 @@ SECTIONS: dict[str, type[Settings]] = {
     "heatmap": HeatmapSettings,
     "predict": PredictSettings,
     "import": ImportSettings,
+    "explain": ExplainSettings,
     "view": ViewSettings,
     "demo": DemoSettings,
 }

@@ -123,6 +123,11 @@ _add("train", "Train and cross-validate a model on the features.", *options_of(s
 _add("heatmap", "Draw a model's attention and evidence over slides.", _SLIDES, *options_of(settings.HeatmapSettings))
 _add("predict", "Score slides with a model.", _SLIDES, *options_of(settings.PredictSettings))
 _add(
+    "explain",
+    "Write an atlas of the cohort's tissue patterns, and of what a model makes of each.",
+    *options_of(settings.ExplainSettings),
+)
+_add(
     "compare",
     "Set models side by side, on the patients that all of them held out.",
     click.Argument(["models"], nargs=-1, metavar="MODEL MODEL..."),
@@ -158,7 +163,7 @@ _add(
     "Delete slides' results, a feature set or a model, after listing what depends on them. Source files stay.",
     click.Option(["--slide"], metavar="ID", multiple=True, help="A slide, with all its results. May be repeated."),
     single_option("--features", metavar="NAME", help="A feature set."),
-    single_option("--model", metavar="NAME", help="A model, with its predictions and heatmaps."),
+    single_option("--model", metavar="NAME", help="A model, with its predictions, heatmaps and atlas."),
     click.Option(["-y", "--yes"], is_flag=True, help="Do not ask first."),
 )
 _add(

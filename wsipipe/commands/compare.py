@@ -19,9 +19,9 @@ from wsipipe.steps.reports.methods import inputs_text, intervals_sentence
 from wsipipe.steps.reports.pages import write_document
 from wsipipe.views.comparisons import ComparedModel, PairedTest, comparison_document, differences_table, models_table
 from wsipipe.views.exhibits.digits import estimate_text
-from wsipipe.views.exhibits.document import SYNTHETIC_WARNING
 from wsipipe.views.frames import data_frame
 from wsipipe.views.tables import Row
+from wsipipe.views.verdict import SYNTHETIC_WARNING
 from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.models import ModelCard
 from wsipipe.workspace.outcome import Outcome, some_of

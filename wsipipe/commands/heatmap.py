@@ -14,6 +14,7 @@ from wsipipe.settings import Config, HeatmapSettings, overlap_px
 from wsipipe.steps.annotation_files import AnnotationFolder
 from wsipipe.steps.context import Context, OwnAggregator, OwnEncoder, Places, SlidePaths, as_paths, command, require_gpu
 from wsipipe.steps.inference.drawing import Drawing
+from wsipipe.steps.inference.heatmap_index import write_index
 from wsipipe.steps.inference.localisation import describe_localisation, write_localisation
 from wsipipe.steps.inference.model import find_model
 from wsipipe.steps.inference.placement import require_coordinates
@@ -22,7 +23,7 @@ from wsipipe.steps.inference.subject import Subject
 from wsipipe.steps.inference.verdicts import describe_scores
 from wsipipe.workspace.features import FeatureFile, FeatureSet
 from wsipipe.workspace.outcome import Outcome
-from wsipipe.workspace.predictions import LOCALISATION_FILE, heatmap_results
+from wsipipe.workspace.predictions import INDEX_FILE, LOCALISATION_FILE, heatmap_results
 from wsipipe.workspace.result_folder import rebuild
 
 
@@ -62,6 +63,11 @@ def heatmap(settings: HeatmapArguments, context: Context) -> Outcome:
     describe_scores(
         scoring, [(subject, header.prediction) for subject, header in drawn], f"Heatmaps in {where}", outcome
     )
+    index = results.folder / INDEX_FILE
+    if len(drawn) > 1 or index.exists() or (drawn and settings.shard):
+        if outcome.done or not index.exists():
+            rebuild(results.folder, lambda: write_index(scoring, results))
+        outcome.lines += [f"One page of them all, to send: {index}"] * (len(drawn) > 1)
     table = results.folder / LOCALISATION_FILE
     has_table = annotations or table.exists()
     froc_line = rebuild(results.folder, lambda: write_localisation(scoring, results)) if has_table else None

@@ -13,6 +13,7 @@ _FINEST_TISSUE_MPP = 8.0
 _MAX_TISSUE_PX = 3_500_000
 _WINDOW_PX = 256
 _MAX_READ_PX = 1024
+_SIGN_PX = (32, 96)
 
 Bounds = tuple[int, int, int, int]  # x, y, width and height in level-0 pixels
 
@@ -25,8 +26,12 @@ class Overview:
     scanned: np.ndarray  # [H, W] bool
     origin_px: tuple[int, int]
     downsample: float
-    # The share of the picture that touches tiles which are damaged at every level
-    damaged_share: float
+    lost: np.ndarray  # [H, W] bool: tiles that are damaged at every level
+
+    @property
+    def damaged_share(self) -> float:
+        """Of the picture."""
+        return float(self.lost.mean())
 
 
 def read_overview(slide: Slide, bounds_px: Bounds, downsample: float, threads: int) -> Overview:
@@ -60,9 +65,10 @@ def read_overview(slide: Slide, bounds_px: Bounds, downsample: float, threads: i
             break
         plane = finer
     scanned_area = scanned.reshape(rows * window, -1)[:height, :width].astype(bool)
-    lost_px = sum(int((scanned[row, :, column] == 0).sum()) for row, column in cells)
+    lost = np.zeros(scanned.shape, bool)
+    lost[cells[:, 0], :, cells[:, 1]] = scanned[cells[:, 0], :, cells[:, 1]] == 0
     picture = np.ascontiguousarray(pixels.reshape(rows * window, -1, 3)[:height, :width])
-    return Overview(picture, scanned_area, (x, y), downsample, min(1.0, lost_px / (width * height)))
+    return Overview(picture, scanned_area, (x, y), downsample, lost.reshape(rows * window, -1)[:height, :width])
 
 
 def read_tissue_overview(slide: Slide, mpp: float, threads: int) -> Overview:
@@ -71,9 +77,17 @@ def read_tissue_overview(slide: Slide, mpp: float, threads: int) -> Overview:
     return read_overview(slide, slide.bounds_px, downsample, threads)
 
 
+def _damage_sign() -> np.ndarray:
+    sign = np.full((*_SIGN_PX, 3), (255, 200, 0), np.uint8)
+    return cv2.putText(sign, "damaged", (8, 21), cv2.FONT_HERSHEY_SIMPLEX, 0.55, (0, 0, 0), 1, cv2.LINE_AA)
+
+
 def read_region(slide: Slide, bounds_px: Bounds, downsample: float, threads: int) -> np.ndarray:
-    """Read an area at exactly `downsample`."""
+    """An area to look at, at exactly `downsample`. Damaged tiles are signed, or they would pass for glass."""
     overview = read_overview(slide, bounds_px, downsample, threads)
+    if overview.damaged_share:
+        rows, columns = np.nonzero(overview.lost)
+        overview.pixels[rows, columns] = _damage_sign()[rows % _SIGN_PX[0], columns % _SIGN_PX[1]]
     size = [max(1, math.ceil(side / downsample - 1e-6)) for side in bounds_px[2:]]
     if (scale := overview.downsample / downsample) == 1:
         return overview.pixels

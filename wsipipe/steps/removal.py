@@ -16,10 +16,11 @@ from wsipipe.workspace.files import discard, read_json
 from wsipipe.workspace.given_ids import GivenIds
 from wsipipe.workspace.inventory import Inventory
 from wsipipe.workspace.layout import Workspace
+from wsipipe.workspace.marks import Marks
 from wsipipe.workspace.models import CARD_FILE, METRICS_FILE, Metrics, ModelCard
 from wsipipe.workspace.outcome import some_of
 from wsipipe.workspace.records import VARIANT_SUFFIX, read_records, record_path
-from wsipipe.workspace.retiring import drop_rows_of_slides
+from wsipipe.workspace.retiring import drop_rows_of_slides, pages_of_slides
 
 # By what they hold: the folders with files of single slides, and the suffixes of those files
 _RESULTS_OF_A_SLIDE = {
@@ -27,6 +28,7 @@ _RESULTS_OF_A_SLIDE = {
     "patch images": ("patches/*", ("",)),
     "features": ("features/*", (".h5", ".failed")),
     "heatmaps": ("heatmaps/*", (".h5", ".png", ".geojson", ".ome.zarr", ".failed")),
+    "patterns": ("explanations/*/slides", (".h5",)),
     "predictions": ("predictions/*/slides", (".json",)),
 }
 
@@ -69,12 +71,13 @@ class Removal:
         return {name: card for name, card in self._cards.items() if card and name != self._model}
 
     def add_model(self, wanted: str) -> None:
-        """With its predictions and heatmaps."""
+        """With its predictions, heatmaps and atlas. What people said of its predictions stays."""
         space = self._space
         self._model = name = space.choose(self._cards, wanted, flag="--model", made_by="wsipipe train")
         self.lines.append(f"The model {name}")
         self._add("its predictions", [space.predictions_table(name), space.predictions_folder(name)])
         self._add("its heatmaps", [space.heatmaps_folder(name)])
+        self._add("its atlas", [space.explanation_folder(name)])
         self._add("its weights and report", [space.model_folder(name)])
         reports = {other: read_json(space.model_folder(other) / METRICS_FILE, Metrics) for other in self._kept_cards()}
         compared = (
@@ -103,6 +106,9 @@ class Removal:
             names = [file_name(slide_id, suffix) for slide_id in self.slide_ids for suffix in suffixes]
             results = self._add(title, (folder / name for folder in folders if folder.name[0] != "." for name in names))
             self._paths += map(intact_note, results)
+        self._add("pages that show them, which can be made again", pages_of_slides(self._space, self.slide_ids))
+        marks = Marks(self._space)
+        self._add("marks and notes", (marks.path(mark) for mark in marks.read() if mark.slide_id in self.slide_ids))
         self._add("copies of regions", self._unshared_regions())
         records = [self._records[slide_id] for slide_id in self.slide_ids if slide_id in self._records]
         self._paths += [note for record in records for note in GivenIds(self._space).notes_of(record.paths)]

@@ -1,155 +1,162 @@
-"""What the viewer shows of one slide: its pixels at any zoom, and a model's maps over them."""
+"""What the viewer shows of one slide: the model's answer and its maps."""
 
 import threading
-from functools import lru_cache
+from collections.abc import Iterator
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
-from wsipipe.errors import SlideError, WsipipeError
+from wsipipe.errors import WsipipeError
 from wsipipe.results import Maps
-from wsipipe.slides.overview import read_region
-from wsipipe.slides.slide import Slide
 from wsipipe.steps.inference.model import Model
-from wsipipe.steps.inference.placement import Placement, place
+from wsipipe.steps.inference.placement import patches_on
 from wsipipe.steps.inference.scoring import Scoring
-from wsipipe.viewer.slide_list import current_predictions, list_slides
-from wsipipe.views.heatmaps.score_grid import ScoreGrid, evidence_limit, most_attended, score_grid
-from wsipipe.views.verdict import evidence_names, verdict
+from wsipipe.viewer.alike import AlikePatches
+from wsipipe.viewer.review import Draft, Review
+from wsipipe.viewer.slide_list import SlideList
+from wsipipe.viewer.slides import TILE_PX, NotFoundError, Slides
+from wsipipe.viewer.tissue_patterns import TissuePatterns
+from wsipipe.views.exhibits.palette import PATTERN_COLOURS
+from wsipipe.views.heatmaps.score_grid import ScoreGrid, evidence_limit, score_grid, top_rows
+from wsipipe.views.thumbnails import PATCH_PX, jpeg
+from wsipipe.views.verdict import evidence_names
 from wsipipe.workspace.arrays import read_arrays
-from wsipipe.workspace.freshness import KnownSlide, mpp_of, replaced_slides
+from wsipipe.workspace.explanations import read_explanation
 from wsipipe.workspace.inventory import Inventory
 from wsipipe.workspace.layout import Workspace
-from wsipipe.workspace.predictions import Prediction, heatmap_results
+from wsipipe.workspace.predictions import heatmap_results
 
-TILE_PX = 512
-_OPEN_SLIDES = 6
-_PATCH_PX = 128
-
-
-class NotFoundError(WsipipeError):
-    """The workspace has no such slide, or the slide no such tile or layer."""
+_KEPT_MAPS = 6
 
 
 class _Heatmap(NamedTuple):
-    placed: Placement
-    grid: ScoreGrid
-    prediction: Prediction
-    attention: np.ndarray
-    evidence: np.ndarray
+    """Its patches may be finer than those of the slide's features."""
+
+    coords: np.ndarray
+    patch_px: int
+    cells: ScoreGrid
+    maps: Maps
 
     @property
     def top_corners(self) -> np.ndarray:
-        return most_attended(self.placed.coords, self.placed.patch_px, self.attention)
-
-
-def _encoded(suffix: str, pixels: np.ndarray) -> bytes:
-    conversion = cv2.COLOR_RGB2BGR if pixels.shape[2] == 3 else cv2.COLOR_RGBA2BGRA
-    return cv2.imencode(suffix, cv2.cvtColor(pixels, conversion))[1].tobytes()
+        return self.coords[top_rows(self.coords, self.patch_px, self.maps.attention)]
 
 
 class Browser:
-    """Slides are looked up by id among the workspace's records, and only their pyramids are ever read."""
+    """Answers the page's requests. Positions are in level-0 pixels from the corner of the scanned area."""
 
     def __init__(self, space: Workspace, model: Model | None) -> None:
-        self._space, self.model = space, model
-        inventory = Inventory(space)
-        self._records = inventory.records
-        self._predictions = current_predictions(model, inventory) if model else {}
-        self.rows = list_slides(model, inventory, self._predictions.values())
+        self.space, self.model, inventory = space, model, Inventory(space)
+        self.listed, self.review = SlideList(model, inventory), Review(space, model)
+        set_names = [model.card.recipe.features.name] if model else list(inventory.recipes)
+        self.slides = Slides(inventory, set_names, self.listed.feature_sets)
+        explanation = model and read_explanation(folder := space.explanation_folder(model.name), model.card.key)
+        self._patterns = TissuePatterns(folder, explanation) if explanation else None
+        self.alike = AlikePatches(self.slides, self._patterns)
         self._lock = threading.Lock()
-        self._slide = lru_cache(_OPEN_SLIDES)(self._open)
-        self._cached_maps = lru_cache(_OPEN_SLIDES)(self._make_maps)
+        self._cached_heatmap = lru_cache(_KEPT_MAPS)(self._make_heatmap)
+        self._scoring = lru_cache(partial(Scoring, space))
 
-    def _known(self, slide_id: str) -> KnownSlide:
-        if slide_id not in self._records:
-            raise NotFoundError(f"The workspace has no slide file for {slide_id}. Start the viewer with --slides DIR.")
-        return KnownSlide(self._space, self._records[slide_id])
-
-    def _open(self, slide_id: str) -> Slide:
-        known = self._known(slide_id)
-        if replaced_slides(self._space, [known.record]):
-            raise SlideError(f"{known.path} has changed since it was processed. Process it again.")
-        return known.open()
-
-    def _maps(self, slide_id: str) -> _Heatmap:
+    def _heatmap(self, slide_id: str) -> _Heatmap:
         with self._lock:
-            return self._cached_maps(slide_id)
+            return self._cached_heatmap(slide_id)
 
-    def _make_maps(self, slide_id: str) -> _Heatmap:
+    def _make_heatmap(self, slide_id: str) -> _Heatmap:
         """From the stored heatmap, which may be a finer one; else from the features."""
         if self.model is None:
             raise NotFoundError("There is no model yet. Run `wsipipe train`.")
-        known, listed = self._known(slide_id), self._predictions.get(slide_id)
-        is_of_another_set = listed and listed.features not in ("", self.model.card.recipe.features.name)
-        scoring = Scoring(self._space, self.model, listed.features if listed and is_of_another_set else None)
+        known, set_name = self.slides.known(slide_id), self.listed.feature_sets.get(slide_id, "")
+        scoring = self._scoring(
+            self.model, None if set_name in ("", self.model.card.recipe.features.name) else set_name
+        )
         subject = scoring.stored(known.record.name, known)
         if not subject.file:
             raise NotFoundError("This slide has no features for the model. Run `wsipipe heatmap` on it.")
         scoring.gather([subject])
-        placed, heatmaps = place(known, subject.file), heatmap_results(self._space.heatmaps_folder(scoring.model.name))
+        slide, heatmaps = self.slides.open(slide_id), heatmap_results(self.space.heatmaps_folder(self.model.name))
+        coords, patch_px = patches_on(known.record, slide, subject.file)
         header = heatmaps.header(slide_id)
         if header and header.prediction.key == scoring.key(subject) and heatmaps.is_intact(slide_id, header):
             stored = read_arrays(heatmaps.path(slide_id), "coords", "attention", "evidence", header=header)
-            placed, prediction = placed._replace(coords=stored["coords"]), header.prediction
-            maps = Maps(stored["attention"], stored["evidence"])
+            coords, prediction, maps = (
+                stored["coords"],
+                header.prediction,
+                Maps(stored["attention"], stored["evidence"]),
+            )
         else:
             prediction, maps = scoring.explain(subject)
-        grid = score_grid(placed.coords, placed.patch_px, placed.slide.size_px)
-        return _Heatmap(placed, grid, prediction, maps.attention, maps.evidence)
+        self.listed.complete(slide_id, prediction)
+        return _Heatmap(coords, patch_px, score_grid(coords, patch_px, slide.size_px), maps)
+
+    def _require_listed(self, slide_id: str) -> None:
+        if slide_id not in self.listed:
+            raise NotFoundError(f"The workspace has no slide {slide_id}.")
 
     def describe(self, slide_id: str) -> dict[str, Any]:
-        """Positions are in level-0 pixels from the corner of the scanned area."""
-        slide = self._slide(slide_id)
-        corner, (width, height) = np.array(slide.bounds_px[:2]), slide.bounds_px[2:]
-        mpp = mpp_of(self._records[slide_id], slide)
-        facts = {"width": width, "height": height, "mpp": mpp, "tilePx": TILE_PX}
+        """As much as can be had, and the `problem` that stopped the rest."""
+        self._require_listed(slide_id)
+        facts: dict[str, Any] = {"layers": [], "top": []}
         try:
-            maps = self._maps(slide_id)
-        except WsipipeError as error:
-            return facts | {"summary": str(error), "layers": [], "top": []}
+            width, height = self.slides.open(slide_id).bounds_px[2:]
+            facts |= {"width": width, "height": height, "mpp": self.slides.mpp(slide_id), "tilePx": TILE_PX}
+            heatmap = self._heatmap(slide_id)
+            facts["top"] = [self.slides.box(slide_id, corner, heatmap.patch_px) for corner in heatmap.top_corners]
+            facts["layers"] += self._layers(slide_id, heatmap)
+        except (WsipipeError, OSError) as error:
+            facts["problem"] = str(error)
+        return facts | {"row": self.listed[slide_id], "details": self.listed.details(slide_id)}
+
+    def _layers(self, slide_id: str, heatmap: _Heatmap) -> Iterator[dict[str, Any]]:
         assert self.model
-        target, grid, score = self.model.target, maps.grid, maps.prediction.score
-        layers = [{"name": "Attention", "low": "lowest rank", "high": "highest rank"}]
-        for name, values in zip(evidence_names(target), maps.evidence.T, strict=True):
+        box = self._box_of(slide_id, heatmap.cells)
+        yield {"name": "Attention", "kind": "attention", "box": box, "ends": ["lowest rank", "highest rank"]}
+        for name, values in zip(evidence_names(self.model.target), heatmap.maps.evidence.T, strict=True):
             limit = f"{evidence_limit(values):.2g}"
-            layers.append({"name": f"Evidence: {name}", "low": f"against, −{limit}", "high": f"for, +{limit}"})
-        return facts | {
-            "summary": f"{verdict(target, score.scores, score.class_shares)}; {self.model.basis_text(maps.prediction)}",
-            "layers": layers,
-            "mapBox": [*(grid.origin_px - corner).tolist(), *(side * grid.cell_px for side in grid.shape[::-1])],
-            "top": (maps.top_corners - corner).tolist(),
-            "patchPx": maps.placed.patch_px,
-        }
+            ends = [f"against, −{limit}", f"for, +{limit}"]
+            yield {"name": f"Evidence: {name}", "kind": "evidence", "box": box, "ends": ends}
+        if self._patterns:
+            cells, patterns = self._pattern_cells(slide_id)
+            legend = [
+                {"number": number, "colour": PATTERN_COLOURS[number], "title": self._patterns.titles[number]}
+                for number in np.unique(patterns).tolist()
+            ]
+            yield {"name": "Patterns", "kind": "patterns", "box": self._box_of(slide_id, cells), "patterns": legend}
 
-    def tile(self, slide_id: str, halvings: int, column: int, row: int) -> bytes:
-        """A JPEG of up to TILE_PX a side, at level 0's size halved `halvings` times."""
-        slide = self._slide(slide_id)
-        left, top, width, height = slide.bounds_px
-        span = TILE_PX << min(halvings, max(width, height).bit_length())
-        if column * span >= width or row * span >= height:
-            raise NotFoundError("The tile lies outside the slide.")
-        x, y = column * span, row * span
-        bounds = (left + x, top + y, min(span, width - x), min(span, height - y))
-        return _encoded(".jpg", read_region(slide, bounds, span // TILE_PX, threads=1))
+    def _box_of(self, slide_id: str, cells: ScoreGrid) -> list[int]:
+        x, y = self.slides.box(slide_id, np.array(cells.origin_px), 0)[:2]
+        return [x, y, cells.shape[1] * cells.cell_px, cells.shape[0] * cells.cell_px]
 
-    def overlay(self, slide_id: str, layer: int) -> bytes:
-        """One pixel for each cell. Layer 0 is attention, and the rest are the evidence."""
-        maps = self._maps(slide_id)
-        if layer > maps.evidence.shape[1]:
+    def _pattern_cells(self, slide_id: str) -> tuple[ScoreGrid, np.ndarray]:
+        if self._patterns is None:
             raise NotFoundError("There is no such layer.")
-        grid = maps.grid
-        colours = (
-            grid.evidence_colours(maps.evidence[:, layer - 1]) if layer else grid.attention_colours(maps.attention)
-        )
-        return _encoded(".png", grid.picture(colours, *map(np.arange, grid.shape)))
+        grid = self.slides.grid(slide_id)
+        cells = score_grid(grid.coords, grid.patch_px, self.slides.open(slide_id).size_px)
+        return cells, self._patterns.of(slide_id, grid.file)
 
-    def patch(self, slide_id: str, rank: int) -> bytes:
+    def overlay(self, slide_id: str, layer: int, only_pattern: int | None = None) -> bytes:
+        """A PNG with a pixel for each cell. The layers are the attention, each evidence, and the patterns."""
+        _, _, cells, (attention, evidence) = self._heatmap(slide_id)
+        if layer <= evidence.shape[1]:
+            colours = cells.evidence_colours(evidence[:, layer - 1]) if layer else cells.attention_colours(attention)
+        elif layer == evidence.shape[1] + 1:
+            cells, patterns = self._pattern_cells(slide_id)
+            colours = cells.pattern_colours(patterns, only_pattern)
+        else:
+            raise NotFoundError("There is no such layer.")
+        pixels = cells.picture(colours, *map(np.arange, cells.shape))
+        return cv2.imencode(".png", cv2.cvtColor(pixels, cv2.COLOR_RGBA2BGRA))[1].tobytes()
+
+    def top_patch(self, slide_id: str, rank: int) -> bytes:
         """A JPEG of one of the most attended patches, counting from 0."""
-        maps = self._maps(slide_id)
-        corner = maps.top_corners[rank : rank + 1]
+        heatmap = self._heatmap(slide_id)
+        corner = heatmap.top_corners[rank : rank + 1]
         if not len(corner):
             raise NotFoundError("There is no such patch.")
-        (pixels,) = self._slide(slide_id).read_patches(corner, maps.placed.patch_px, _PATCH_PX, threads=1)
-        return _encoded(".jpg", pixels)
+        return jpeg(self.slides.open(slide_id).read_patches(corner, heatmap.patch_px, PATCH_PX, threads=1)[0])
+
+    def mark(self, draft: Draft) -> None:
+        """Store what was said of a listed slide."""
+        self._require_listed(draft.slide_id)
+        self.review.save(draft, self.listed[draft.slide_id])

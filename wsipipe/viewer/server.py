@@ -14,13 +14,18 @@ import msgspec
 import waitress
 
 from wsipipe.errors import WsipipeError
+from wsipipe.recipes import digest
 from wsipipe.resources import cpu_allowance
-from wsipipe.viewer.browser import Browser, NotFoundError
+from wsipipe.viewer.browser import Browser
+from wsipipe.viewer.review import Draft
+from wsipipe.viewer.slides import NotFoundError
 from wsipipe.views.heatmaps.score_grid import ATTENTION_COLOURS, EVIDENCE_COLOURS
 from wsipipe.views.pages import TEMPLATES
+from wsipipe.workspace.marks import LONGEST_NOTE
 
 log = logging.getLogger(__name__)
 
+_LARGEST_REQUEST_BYTES = 2**20
 _POLICY = "default-src 'self'; img-src 'self' data: blob:; style-src 'self' 'unsafe-inline'; frame-ancestors 'none'"
 
 
@@ -34,6 +39,7 @@ def create_app(browser: Browser, host: str, token: str) -> flask.Flask:
     """Every request must show `token`: in its address, in the cookie that the page sets, or as its Authorization."""
     app = flask.Flask(__name__)
     app.jinja_loader = jinja2.ChoiceLoader([jinja2.PackageLoader("wsipipe.viewer"), TEMPLATES])  # type: ignore[assignment]
+    app.config["MAX_CONTENT_LENGTH"] = _LARGEST_REQUEST_BYTES
     if _is_loopback(host) and ":" not in host:
         # Otherwise a web page could point its own name at this address, and read the slides.
         app.config["TRUSTED_HOSTS"] = [host, "localhost", "127.0.0.1"]
@@ -64,15 +70,17 @@ def create_app(browser: Browser, host: str, token: str) -> flask.Flask:
     @app.get("/")
     def page() -> flask.Response:
         palettes = {"attention": ATTENTION_COLOURS[::17].tolist(), "evidence": EVIDENCE_COLOURS[::17].tolist()}
-        response = flask.Response(
-            flask.render_template("viewer.html", model=browser.model and browser.model.name, palettes=palettes)
-        )
+        model = browser.model and browser.model.name
+        # Drafts wait in the browser's storage, which other workspaces on this port share.
+        study = digest(str(browser.space.root.resolve()), model)
+        settings = {"model": model, "palettes": palettes, "study": study}
+        response = flask.Response(flask.render_template("viewer.html", settings=settings, longest_note=LONGEST_NOTE))
         response.set_cookie(cookie, token, httponly=True, samesite="Lax")
         return response
 
     @app.get("/slides")
     def slides() -> flask.Response:
-        return as_json(browser.rows)
+        return as_json(browser.listed.rows)
 
     @app.get("/slide")
     def slide() -> flask.Response:
@@ -80,15 +88,43 @@ def create_app(browser: Browser, host: str, token: str) -> flask.Flask:
 
     @app.get("/tile/<int:halvings>/<int:column>/<int:row>")
     def tile(halvings: int, column: int, row: int) -> flask.Response:
-        return flask.Response(browser.tile(slide_id(), halvings, column, row), mimetype="image/jpeg")
+        return flask.Response(browser.slides.tile(slide_id(), halvings, column, row), mimetype="image/jpeg")
 
     @app.get("/overlay/<int:layer>")
     def overlay(layer: int) -> flask.Response:
-        return flask.Response(browser.overlay(slide_id(), layer), mimetype="image/png")
+        return flask.Response(
+            browser.overlay(slide_id(), layer, flask.request.args.get("only", type=int)), mimetype="image/png"
+        )
 
     @app.get("/patch/<int:rank>")
     def patch(rank: int) -> flask.Response:
-        return flask.Response(browser.patch(slide_id(), rank), mimetype="image/jpeg")
+        return flask.Response(browser.top_patch(slide_id(), rank), mimetype="image/jpeg")
+
+    @app.get("/row/<int:row>")
+    def patch_of_row(row: int) -> flask.Response:
+        return flask.Response(browser.slides.patch(slide_id(), row), mimetype="image/jpeg")
+
+    @app.get("/alike/<int(signed=True):x>/<int(signed=True):y>")
+    def alike(x: int, y: int) -> flask.Response:
+        return as_json(browser.alike.at(slide_id(), (x + 0.5, y + 0.5)))
+
+    @app.get("/marks")
+    def marks() -> flask.Response:
+        return as_json(browser.review.listed())
+
+    @app.put("/marks")  # another site's page cannot send a PUT without leave, which it never gets
+    def mark() -> flask.Response:
+        try:
+            draft = msgspec.json.decode(flask.request.get_data(), type=Draft)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            return flask.Response(f"The mark was not saved: {error}.", 400, mimetype="text/plain")
+        browser.mark(draft)
+        return marks()
+
+    @app.get("/marks.csv")
+    def sheet() -> flask.Response:
+        download = {"Content-Disposition": "attachment; filename=marks.csv"}
+        return flask.Response(browser.review.sheet(), mimetype="text/csv", headers=download)
 
     @app.errorhandler(WsipipeError)
     def explain(error: WsipipeError) -> flask.Response:

@@ -1,92 +1,78 @@
 """The viewer's list: every slide of a workspace with its prediction, errors first."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from msgspec.structs import replace
 
-import numpy as np
-
-from wsipipe.results import LabelledBag, Target, decide
+from wsipipe.results import Score
 from wsipipe.steps.inference.attribution import Attribution
 from wsipipe.steps.inference.current import still_current
 from wsipipe.steps.inference.model import Model
-from wsipipe.views.verdict import label_text, verdict
+from wsipipe.steps.inference.standings import Standings, held_out_scores
+from wsipipe.views.verdict import BASES, Standing, score_details
 from wsipipe.workspace.inventory import Inventory
 from wsipipe.workspace.predictions import Prediction, read_drawn, read_predictions
 
-_Scores = tuple[list[float], tuple[float, ...]]  # with the classes' shares
 
+class SlideList:
+    """The one source of what the viewer says of a slide, in the list and above the open slide."""
 
-class ListedSlide(NamedTuple):
-    """A row of the list, in words."""
+    def __init__(self, model: Model | None, inventory: Inventory) -> None:
+        self._model = model
+        sets = [inventory.feature_set(name) for name in inventory.recipes]
+        imported = (name for features in sets if features.is_imported for name in features.imported(verify=False))
+        self._rows = {slide_id: Standing(slide_id) for slide_id in (*inventory.records, *imported)}
+        self._scores: dict[str, tuple[Score, str]] = {}
+        # By slide id: the feature set of its stored prediction
+        self.feature_sets: dict[str, str] = {}
+        if model:
+            self._standings = Standings(model.card)
+            self._add_held_out(model, inventory)
+            self._add_stored(model, inventory)
 
-    slide_id: str
-    prediction: str = ""
-    label: str = ""
-    wrong: bool = False
-    unlike_training: bool = False
-    # How bad the prediction is, or for survival the risk. None without a prediction.
-    severity: float | None = None
+    def _add_held_out(self, model: Model, inventory: Inventory) -> None:
+        """From training, for the slides whose features are still the ones that it saw."""
+        scores = held_out_scores(model.card)
+        for bag in inventory.unchanged_bags(model.card):
+            for slide_id in bag.slide_ids if bag.name in scores else ():
+                self._rows[slide_id] = self._standings.of(slide_id, scores[bag.name], bag)
+                self._scores[slide_id] = scores[bag.name], BASES["held out"]
 
+    def _add_stored(self, model: Model, inventory: Inventory) -> None:
+        """Those of `predict`, and else those of `heatmap`."""
+        space = inventory.space
+        drawn = [header.prediction for header in read_drawn(space.heatmaps_folder(model.name))]
+        stored = (*drawn, *read_predictions(space.predictions_folder(model.name)))
+        for prediction in still_current(stored, Attribution(space, model.card), inventory):
+            self._add(model, prediction.slide_id, prediction)
+            self.feature_sets[prediction.slide_id] = prediction.features
 
-def _row(
-    target: Target,
-    slide_id: str,
-    scores: Sequence[float],
-    shares: Sequence[float],
-    bag: LabelledBag | None,
-    unlike: bool,
-) -> ListedSlide:
-    wrong, severity = False, scores[0] if target.task == "survival" else 0.0
-    if bag and target.classes:
-        wrong, severity = int(decide(scores, shares, target.task)) != bag.value, 1 - scores[int(bag.value)]
-    elif bag and target.task == "regression":
-        severity = abs(scores[0] - bag.value)
-    return ListedSlide(slide_id, verdict(target, scores, shares), label_text(target, bag), wrong, unlike, severity)
+    def _add(self, model: Model, slide_id: str, prediction: Prediction) -> None:
+        self._rows[slide_id] = self._standings.of(slide_id, prediction.score, prediction.labelled)
+        self._scores[slide_id] = prediction.score, model.basis_text(prediction)
 
+    def __contains__(self, slide_id: str) -> bool:
+        return slide_id in self._rows
 
-def _mean_over_repeats(repeats: list[_Scores]) -> _Scores:
-    if len(repeats) == 1:  # the usual case, which NumPy would slow down
-        return repeats[0]
-    scores, class_shares = zip(*repeats, strict=True)
-    return np.mean(scores, 0).tolist(), tuple(np.mean(class_shares, 0).tolist())
+    def __getitem__(self, slide_id: str) -> Standing:
+        return self._rows[slide_id]
 
+    @property
+    def rows(self) -> list[Standing]:
+        """The largest errors come first, then the least sure, and slides without a prediction last."""
+        return sorted(self._rows.values(), key=lambda row: row.urgency)
 
-def _held_out_rows(model: Model, inventory: Inventory) -> Iterator[ListedSlide]:
-    """From training, for the slides whose features are still the ones that it saw."""
-    card, by_bag = model.card, defaultdict(list)
-    for part in card.held_out:
-        for name, scores in zip(part.bag_names, part.scores, strict=True):
-            by_bag[name].append((scores, part.class_shares))
-    set_name = card.recipe.features.name
-    # Format 1 has no key for each slide, but one for all of them.
-    all_are_current = not card.feature_keys and inventory.has_training_data(card)
-    for bag in card.cohort.bags:
-        keys = {slide_id: inventory.features_of(set_name, slide_id)[0] for slide_id in bag.slide_ids}
-        is_current = all(keys.values()) and (all_are_current or keys.items() <= card.feature_keys.items())
-        if is_current and (repeats := by_bag.get(bag.name)):
-            scores, shares = _mean_over_repeats(repeats)
-            yield from (_row(model.target, slide_id, scores, shares, bag, False) for slide_id in bag.slide_ids)
+    def complete(self, slide_id: str, prediction: Prediction) -> None:
+        """Take what the list lacks from a score that was made just now."""
+        assert self._model
+        if slide_id not in self._scores:
+            self._add(self._model, slide_id, prediction)
+            return
+        score, basis = self._scores[slide_id]  # training does not measure novelty
+        self._scores[slide_id] = replace(score, novelty=prediction.score.novelty), basis
+        self._rows[slide_id] = self._rows[slide_id]._replace(unlike_training=prediction.score.is_unlike_training)
 
-
-def current_predictions(model: Model, inventory: Inventory) -> dict[str, Prediction]:
-    """By slide id: those of `predict`, and else those of `heatmap`."""
-    space = inventory.space
-    drawn = [header.prediction for header in read_drawn(space.heatmaps_folder(model.name))]
-    stored = (*drawn, *read_predictions(space.predictions_folder(model.name)))
-    return {one.slide_id: one for one in still_current(stored, Attribution(space, model.card), inventory)}
-
-
-def list_slides(model: Model | None, inventory: Inventory, predictions: Iterable[Prediction]) -> list[ListedSlide]:
-    """Wrong predictions come first, the worst at the top, and slides without a prediction last."""
-    rows = {slide_id: ListedSlide(slide_id) for slide_id in inventory.records}
-    if model:
-        rows |= {row.slide_id: row for row in _held_out_rows(model, inventory)}
-        for one in predictions:
-            score = one.score
-            rows[one.slide_id] = _row(
-                model.target, one.slide_id, score.scores, score.class_shares, one.labelled, score.is_unlike_training
-            )
-    return sorted(
-        rows.values(), key=lambda row: (not row.wrong, row.severity is None, -(row.severity or 0), row.slide_id)
-    )
+    def details(self, slide_id: str) -> list[str]:
+        """The probabilities, the threshold, and who scored the slide."""
+        if self._model is None or slide_id not in self._scores:
+            return []
+        score, basis = self._scores[slide_id]
+        return [*score_details(self._model.target, score), basis]

@@ -1,17 +1,40 @@
 """A model's answer for one slide, in words."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from wsipipe.results import LabelledBag, Target, decide, format_number
+from wsipipe.results import LabelledBag, Score, Target, decide, format_number
 
 BASES = {
     "held out": "scored by the fold that held this patient out",
     "new": "a new patient, scored by all folds",
     "trained on": "the model trained on this patient",
 }
+SYNTHETIC_WARNING = (
+    "These slides are synthetic. The figures show that the pipeline runs, and say nothing about real tissue."
+)
 UNKNOWN_TRAINING_SET = (
     "An exported model does not know whom it was trained on. If any of these patients were, their scores flatter it."
 )
+
+
+class Standing(NamedTuple):
+    """A slide's prediction beside its label, in words. It is empty for a slide that has no prediction."""
+
+    slide_id: str
+    prediction: str = ""
+    label: str = ""
+    wrong: bool = False
+    unlike_training: bool = False
+    # How far off it is: 0 for the right class, and None without a label
+    error: float | None = None
+    # How unsure the model is
+    doubt: float = 0
+
+    @property
+    def urgency(self) -> tuple[bool, float, float, str]:
+        """Sorts the largest errors first, then the least sure, and last those without a prediction."""
+        return not self.prediction, -(self.error or 0), -self.doubt, self.slide_id
 
 
 def verdict(target: Target, scores: Sequence[float], class_shares: Sequence[float]) -> str:
@@ -20,6 +43,27 @@ def verdict(target: Target, scores: Sequence[float], class_shares: Sequence[floa
         index = int(decide(scores, class_shares, target.task))
         return f"{target.classes[index]} (p = {scores[index]:.3f})"
     return f"{'risk' if target.task == 'survival' else target.column} {format_number(scores[0])}"
+
+
+def score_details(target: Target, score: Score) -> list[str]:
+    """Every class's probability, and the rule that turned the score into a call."""
+    if target.task == "survival":
+        cutoff = score.risk_cutoff or 0
+        return [
+            f"{'High' if score.scores[0] > cutoff else 'Low'} risk",
+            f"Threshold: high above {format_number(cutoff)}",
+        ]
+    if not target.classes:
+        return [] if score.spread is None else [f"The folds differ by an SD of {format_number(score.spread)}"]
+
+    def by_class(values: Sequence[float]) -> str:
+        return ", ".join(f"{name} {value:.3f}" for name, value in zip(target.classes, values, strict=True))
+
+    if target.is_binary:
+        rule = f"Threshold: {target.classes[1]} above {score.class_shares[1]:.3f}"
+    else:
+        rule = f"Thresholds, which each probability is divided by: {by_class(score.class_shares)}"
+    return [f"Probabilities: {by_class(score.scores)}", rule]
 
 
 def label_text(target: Target, bag: LabelledBag | None) -> str:

@@ -10,6 +10,14 @@ from wsipipe.user_files import changed_while_read
 from wsipipe.workspace.arrays import array_offset, checksum, damaged
 from wsipipe.workspace.features import FeatureFile
 
+_VALUES_FOR_THREADS = 2**18
+
+
+def useful_threads(bags: Sequence[Sequence[FeatureFile]]) -> int | None:
+    """1 for small bags, on which waking a second thread costs more than it saves. None is all."""
+    values = sum(file.header.patch_count * file.header.width for files in bags for file in files)
+    return 1 if values < _VALUES_FOR_THREADS * len(bags) else None
+
 
 class BagFiles:
     """Each bag is one or more feature files, end to end. No file is kept open."""

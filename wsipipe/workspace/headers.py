@@ -31,3 +31,8 @@ class FeatureHeader(Header, kw_only=True, frozen=True):
     # Of imported features, which have no record: the id, which a file name may cut short, and whether `train` uses them
     slide_id: str = ""
     in_cohort: bool = True
+
+    @property
+    def has_coordinates(self) -> bool:
+        """False for features that were imported without their places, or without their patches' size."""
+        return bool(self.patch_size_level0 or self.patch_size_um)

@@ -6,6 +6,7 @@ from functools import cached_property
 from wsipipe.errors import WsipipeError
 from wsipipe.names import as_system
 from wsipipe.recipes import AnyFeatureRecipe, ImportedRecipe, same_weights
+from wsipipe.results import LabelledBag
 from wsipipe.slides.fingerprint import whole_hash
 from wsipipe.workspace.features import FeatureSet, features_key
 from wsipipe.workspace.freshness import replaced_slides
@@ -42,7 +43,8 @@ class Inventory:
         """Of each feature set, by its folder's name."""
         return {name: file.recipe for name, file in self.space.feature_sets().items()}
 
-    def _feature_set(self, name: str) -> FeatureSet:
+    def feature_set(self, name: str) -> FeatureSet:
+        """One that remembers the headers that have been read."""
         if name not in self._sets:
             self._sets[name] = FeatureSet(self.space, self.recipes[name])
         return self._sets[name]
@@ -51,7 +53,7 @@ class Inventory:
         """The key that the slide's features would have now, and its fingerprint. Both are empty if it is gone."""
         if set_name not in self.recipes:
             return "", ""
-        features = self._feature_set(set_name)
+        features = self.feature_set(set_name)
         if not features.is_imported:
             record = None if slide_id in self.replaced else self.records.get(slide_id)
             return (record.key(features.folder), record.fingerprint) if record else ("", "")
@@ -61,6 +63,18 @@ class Inventory:
             }
         header = self._imported[set_name].get(slide_id)
         return (header.key, header.fingerprint) if header else ("", "")
+
+    def unchanged_bags(self, card: ModelCard) -> list[LabelledBag]:
+        """The model's bags whose slides would have the features now that it was trained on."""
+        set_name = card.recipe.features.name
+        # Format 1 has no key for each slide, but one for all of them.
+        all_are_unchanged = not card.feature_keys and self.has_training_data(card)
+
+        def is_unchanged(slide_id: str) -> bool:
+            key = self.features_of(set_name, slide_id)[0]
+            return bool(key) and (all_are_unchanged or key == card.feature_keys.get(slide_id))
+
+        return [bag for bag in card.cohort.bags if all(map(is_unchanged, bag.slide_ids))]
 
     def has_training_data(self, card: ModelCard) -> bool:
         """False once a training slide, its features or the encoder's weights have been replaced.
@@ -73,7 +87,7 @@ class Inventory:
         in_cohort = (self.records[slide_id].in_cohort for slide_id in slide_ids if slide_id in self.records)
         if set_name not in self.recipes or not any(keys if is_imported else in_cohort):
             return True
-        header = self._feature_set(set_name).results.header(slide_ids[0])
+        header = self.feature_set(set_name).results.header(slide_ids[0])
         has_same_weights = header is None or same_weights([card.weights_digest, header.weights_digest])
         return has_same_weights and features_key(keys) == card.features_key
 

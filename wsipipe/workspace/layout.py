@@ -88,6 +88,15 @@ class Workspace:
         """The CSV of this model's current scores."""
         return self.root / "predictions" / as_system(f"{model_name}.csv")
 
+    def explanation_folder(self, model_name: str) -> Path:
+        """Holds the atlas of this model's cohort, and each slide's patterns."""
+        return self.root / "explanations" / as_system(model_name)
+
+    @property
+    def marks_folder(self) -> Path:
+        """Holds what was said of slides in the viewer."""
+        return self.root / "marks"
+
     def comparison_folder(self, name: str) -> Path:
         """Holds a page that sets several models side by side."""
         return self.root / "comparisons" / as_system(name)

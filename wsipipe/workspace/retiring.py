@@ -1,22 +1,32 @@
-"""Takes results out of sight when their model or their slide is replaced. It deletes none."""
+"""Takes results out of sight when their model or their slide is replaced. It deletes only derived pages."""
 
 import csv
 import io
 import uuid
 from collections.abc import Collection
+from pathlib import Path
 
-from wsipipe.names import as_system
-from wsipipe.workspace.files import write_bytes
+from wsipipe.names import as_system, file_name
+from wsipipe.workspace.explanations import COHORT_FILES, SUMMARY_FILE, Explanation
+from wsipipe.workspace.files import read_json, remove, write_bytes
 from wsipipe.workspace.layout import Workspace
-from wsipipe.workspace.predictions import DETECTIONS_FILE, LOCALISATION_FILE, read_drawn, read_predictions
+from wsipipe.workspace.predictions import DETECTIONS_FILE, INDEX_FILE, LOCALISATION_FILE, read_drawn, read_predictions
 
 
 def retire_results_of_model(workspace: Workspace, name: str, new_key: str) -> bool:
-    """Move the predictions and heatmaps of an earlier model of this name to `.replaced`. Return if it had any."""
+    """Move the predictions, heatmaps and atlas of an earlier model of this name to `.replaced`, if any."""
     drawn = (header.prediction for header in read_drawn(workspace.heatmaps_folder(name)))
-    if all(one.model_key == new_key for one in (*read_predictions(workspace.predictions_folder(name)), *drawn)):
+    keys = {one.model_key for one in (*read_predictions(workspace.predictions_folder(name)), *drawn)}
+    if explanation := read_json(workspace.explanation_folder(name) / SUMMARY_FILE, Explanation):
+        keys.add(explanation.model_key)
+    if keys <= {new_key}:
         return False
-    places = (workspace.predictions_table(name), workspace.predictions_folder(name), workspace.heatmaps_folder(name))
+    places = (
+        workspace.predictions_table(name),
+        workspace.predictions_folder(name),
+        workspace.heatmaps_folder(name),
+        workspace.explanation_folder(name),
+    )
     found, folder = [path for path in places if path.exists()], f"{as_system(name)}-{uuid.uuid4().hex[:8]}"
     for path in found:
         kept = path.parent / ".replaced" / folder
@@ -25,10 +35,23 @@ def retire_results_of_model(workspace: Workspace, name: str, new_key: str) -> bo
     return True
 
 
+def pages_of_slides(workspace: Workspace, slide_ids: Collection[str]) -> list[Path]:
+    """The indexes of heatmaps and the atlases that show any of these slides."""
+
+    def has_any(folder: Path) -> bool:
+        return any((folder / file_name(slide_id, ".h5")).exists() for slide_id in slide_ids)
+
+    indexes = [page for page in workspace.root.glob(f"heatmaps/*/{INDEX_FILE}") if has_any(page.parent)]
+    atlases = [folder.parent for folder in workspace.root.glob("explanations/*/slides") if has_any(folder)]
+    return indexes + [folder / name for folder in atlases for name in COHORT_FILES]
+
+
 def drop_rows_of_slides(workspace: Workspace, slide_ids: Collection[str]) -> None:
-    """The tables are rebuilt, from the results that are still current, when their command is next run."""
+    """Tables and pages are rebuilt, from the results that are still current, when their command is next run."""
     if not slide_ids:
         return
+    for page in pages_of_slides(workspace, slide_ids):
+        remove(page)
     # A table puts an apostrophe before an id that a spreadsheet would run.
     dropped = {slide_id.replace("'", "") for slide_id in slide_ids}
     patterns = ("predictions/*.csv", f"heatmaps/*/{LOCALISATION_FILE}", f"heatmaps/*/{DETECTIONS_FILE}")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.stats import rankdata
 
 from wsipipe.views.heatmaps.exports import write_ome_zarr
-from wsipipe.views.heatmaps.score_grid import most_attended, ranks, score_grid
+from wsipipe.views.heatmaps.score_grid import ranks, score_grid, top_rows
 
 
 @given(st.lists(st.sampled_from([-3.0, 0.0, 0.5, 1e9]), min_size=1, max_size=20))
@@ -37,7 +37,7 @@ def test_a_huge_sparse_slide_needs_no_huge_grid():
 
 def test_top_patches_do_not_repeat_one_another():
     coords = np.array([[0, 0], [64, 0], [256, 0], [900, 900]])
-    assert most_attended(coords, 256, np.array([3, 4, 2, 1])).tolist() == [[64, 0], [256, 0], [900, 900]]
+    assert coords[top_rows(coords, 256, np.array([3, 4, 2, 1]))].tolist() == [[64, 0], [256, 0], [900, 900]]
 
 
 def test_maps_of_many_classes_on_a_huge_sparse_slide_need_little_memory(tmp_path):

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from wsipipe.errors import WsipipeError
 from wsipipe.mil.config import from_blended, is_blended, resolve
 from wsipipe.recipes import differences
+from wsipipe.resources import memory_budget_bytes
 from wsipipe.results import Cohort
 from wsipipe.settings import TrainSettings
 from wsipipe.steps.crossval.model_folder import (
@@ -18,8 +19,9 @@ from wsipipe.steps.crossval.model_folder import (
     with_sources,
     write_findings,
 )
-from wsipipe.steps.crossval.study import Study, memory_budget_bytes
+from wsipipe.steps.crossval.study import Study
 from wsipipe.version import VERSION
+from wsipipe.workspace.bag_files import useful_threads
 from wsipipe.workspace.files import atomic, read_json, remove, write_bytes
 from wsipipe.workspace.inventory import Inventory
 from wsipipe.workspace.models import (
@@ -40,8 +42,6 @@ from wsipipe.workspace.retiring import retire_results_of_model
 if TYPE_CHECKING:
     from wsipipe.steps.crossval.folds import SharedBags
     from wsipipe.workspace.fold_files import State
-
-_VALUES_FOR_THREADS = 2**18  # on smaller bags, waking a second thread costs more than it saves
 
 
 def _in_todays_terms(old: TrainingRecipe, new: TrainingRecipe) -> TrainingRecipe:
@@ -86,11 +86,9 @@ class Trainer:
 
         folder, settings = outcome.path, self._settings
         checkpoints = folder.with_name(f".{folder.name}-{study.key[:8]}.tmp")
-        values = sum(file.header.patch_count * file.header.width for files in study.files for file in files)
-        has_small_bags = values < _VALUES_FOR_THREADS * len(study.files)
-        with torch_threads(settings.threads or (1 if has_small_bags else None)):
+        with torch_threads(settings.threads or useful_threads(study.files)):
             self._bags = self._bags or SharedBags(
-                self._studies, memory_budget_bytes(settings), find_devices(settings.gpu)[0]
+                self._studies, memory_budget_bytes(settings.memory_gb), find_devices(settings.gpu)[0]
             )
             training = Training(study, self._bags.of(study))
             folds, means = training.run(None if study.aggregator else checkpoints, folder), training.mean_features()
@@ -140,7 +138,9 @@ def _store(
     Patients(space).add(_links(cohort))
     if old is None or old.key != study.key:
         if retire_results_of_model(space, name, study.key):
-            outcome.lines.append("The earlier model's predictions and heatmaps are in .replaced in their folders.")
+            outcome.lines.append(
+                "The earlier model's predictions, heatmaps and atlas are in .replaced in their folders."
+            )
         renew_comparisons_with(inventory, name)
     return metrics
 

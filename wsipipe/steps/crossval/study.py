@@ -16,7 +16,7 @@ from wsipipe.mil.config import CUSTOM, TRAINING_VERSION, Hyperparameters, from_b
 from wsipipe.mil.memory import within_budget
 from wsipipe.names import name_as_text
 from wsipipe.recipes import digest, same_weights
-from wsipipe.resources import cpu_allowance, memory_allowance_bytes
+from wsipipe.resources import cpu_allowance, memory_budget_bytes
 from wsipipe.results import Cohort, Plan
 from wsipipe.settings import AggregatorClass, Config, TrainSettings, listed
 from wsipipe.steps.context import NOT_IN_A_NAME, folder_name
@@ -54,11 +54,6 @@ class Study(NamedTuple):
     sheet: Path
     notes: list[str]
     aggregator: AggregatorClass | None
-
-
-def memory_budget_bytes(settings: TrainSettings) -> int:
-    """--memory-gb, or half of what the job may use."""
-    return int(settings.memory_gb * 1e9) if settings.memory_gb else memory_allowance_bytes() // 2
 
 
 def idle_settings(
@@ -187,7 +182,7 @@ def _one_weights_digest(headers: list[FeatureHeader], folder: Path) -> str | Non
 def _within_memory(hp: Hyperparameters, bags: list[list[FeatureFile]], settings: TrainSettings) -> Hyperparameters:
     sizes = [sum(file.header.patch_count for file in bag) for bag in bags]
     # Without --memory-gb the budget only decides what is kept in memory, so the model does not depend on the machine.
-    limit_bytes = memory_budget_bytes(settings) if settings.memory_gb else math.inf
+    limit_bytes = memory_budget_bytes(settings.memory_gb) if settings.memory_gb else math.inf
     return within_budget(hp, sizes, bags[0][0].header.width, limit_bytes)
 
 

@@ -14,6 +14,7 @@ from wsipipe.results import Maps, Target, decide
 from wsipipe.slides.fingerprint import whole_hash
 from wsipipe.slides.overview import read_region
 from wsipipe.steps.annotation_files import AnnotationFolder
+from wsipipe.steps.inference.heatmap_index import GLIMPSE, make_glimpse
 from wsipipe.steps.inference.localisation import localisation_aucs
 from wsipipe.steps.inference.model import Model
 from wsipipe.steps.inference.placement import Placement, place
@@ -21,7 +22,7 @@ from wsipipe.steps.inference.scoring import Scoring
 from wsipipe.steps.inference.subject import Subject
 from wsipipe.views.heatmaps.exports import geojson, write_ome_zarr
 from wsipipe.views.heatmaps.picture import MAX_EVIDENCE_PANELS, Scene, draw_heatmap
-from wsipipe.views.heatmaps.score_grid import most_attended, ranks, score_grid
+from wsipipe.views.heatmaps.score_grid import ranks, score_grid, top_rows
 from wsipipe.views.verdict import evidence_names, label_text, verdict
 from wsipipe.workspace.batch import for_each_slide
 from wsipipe.workspace.features import FeatureFile
@@ -98,6 +99,7 @@ class Drawing:
         if (
             stored
             and (stored.prediction.labelled, stored.prediction.covariates) == known
+            and GLIMPSE in stored.checksums
             and folder.is_intact(subject.slide_id, stored)
         ):
             return stored, True
@@ -115,7 +117,9 @@ class Drawing:
         arrays = {"coords": placed.coords, "attention": maps.attention, "evidence": maps.evidence}
         if self._annotations:
             header = self._judge(header, outline, placed, maps, arrays)
-        self._write(header, placed, self._scene(placed, thumbnail.result(), prediction, maps), maps, arrays)
+        scene = self._scene(placed, thumbnail.result(), prediction, maps)
+        arrays[GLIMPSE] = make_glimpse(self._model.target, prediction, placed, scene, maps)
+        self._write(header, placed, scene, maps, arrays)
         return header, False
 
     def _judge(
@@ -139,7 +143,7 @@ class Drawing:
     def _scene(self, placed: Placement, thumbnail: np.ndarray, prediction: Prediction, maps: Maps) -> Scene:
         slide, mpp, coords, patch_px = placed
         target, score = self._model.target, prediction.score
-        names, top_corners = evidence_names(target), most_attended(coords, patch_px, maps.attention)
+        names, top_corners = evidence_names(target), coords[top_rows(coords, patch_px, maps.attention)]
         return Scene(
             title=f"{prediction.slide_id}: {verdict(target, score.scores, score.class_shares)}",
             subtitle=_subtitle(self._model, prediction),

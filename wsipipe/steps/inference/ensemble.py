@@ -23,6 +23,8 @@ from wsipipe.steps.devices import find_devices, torch_threads
 from wsipipe.workspace.fold_files import read_fold
 from wsipipe.workspace.models import NOVELTY_FILE, FoldResult, ModelCard, damaged_files, fold_path
 
+_NOT_FINITE = "The model gives no finite score for these features. Check that they fit its encoder."
+
 
 def _incomplete(path: Path) -> DamagedModelError:
     return DamagedModelError(
@@ -83,6 +85,14 @@ class Ensemble:
             outputs, attention, evidence = zip(*(explain(self._networks[fold], bag) for fold in folds), strict=True)
             return self._score(bag, outputs, folds, covariates), Maps(np.mean(attention, 0), np.mean(evidence, 0))
 
+    def maps(self, features: np.ndarray, folds: list[int]) -> Maps:
+        """Those of `explain`, without the work of a score."""
+        bag = self._on_device(features)
+        _, attention, evidence = zip(*(explain(self._networks[fold], bag) for fold in folds), strict=True)
+        if not np.isfinite(evidence).all():
+            raise SlideError(_NOT_FINITE)
+        return Maps(np.mean(attention, 0), np.mean(evidence, 0))
+
     def _on_device(self, features: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(np.require(features, requirements=["C", "W"])).to(self._device)
 
@@ -92,7 +102,7 @@ class Ensemble:
         results = [self._card.results[fold] for fold in folds]
         by_fold = np.array([_calibrated(*pair) for pair in zip(outputs, results, strict=True)])
         if not np.isfinite(by_fold).all():
-            raise SlideError("The model gives no finite score for these features. Check that they fit its encoder.")
+            raise SlideError(_NOT_FINITE)
         rules, alone = [result.of_slide for result in results], {}
         if covariates is not None:
             models = [result.covariate_model for result in results if result.covariate_model]

@@ -8,9 +8,9 @@ from wsipipe.stats.comparison import Contender, holm
 from wsipipe.steps.reports.methods import intervals_sentence
 from wsipipe.steps.reports.pages import write_document
 from wsipipe.views.comparisons import targets_document
-from wsipipe.views.exhibits.document import SYNTHETIC_WARNING
 from wsipipe.views.exhibits.table import Entry, Table
 from wsipipe.views.text_table import text_table
+from wsipipe.views.verdict import SYNTHETIC_WARNING
 from wsipipe.workspace.models import Metrics, ModelCard
 
 

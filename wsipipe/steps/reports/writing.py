@@ -9,11 +9,10 @@ from wsipipe.results import Comparison, SiteAudit
 from wsipipe.steps.reports import methods
 from wsipipe.steps.reports.analysis import Tested, analyse
 from wsipipe.steps.reports.pages import write_document
-from wsipipe.views.exhibits.document import SYNTHETIC_WARNING
 from wsipipe.views.reports.contents import Report
 from wsipipe.views.reports.page import report_document
 from wsipipe.views.tables import exclusions_csv
-from wsipipe.views.verdict import UNKNOWN_TRAINING_SET
+from wsipipe.views.verdict import SYNTHETIC_WARNING, UNKNOWN_TRAINING_SET
 from wsipipe.workspace.files import write_bytes, write_json
 from wsipipe.workspace.models import EXCLUSIONS_FILE, METRICS_FILE, REPORT_FILE, Metrics, ModelCard
 

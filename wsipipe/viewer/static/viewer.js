@@ -1,156 +1,148 @@
+// Opens slides, and fills in what lies around the stage: the header, the layers, and the row of patches.
 "use strict";
 
-const ROWS_AT_A_TIME = 200;
-const byId = (id) => document.getElementById(id);
-const viewer = OpenSeadragon({
-  id: "slide",
-  drawer: "canvas",
-  showNavigationControl: false,
-  showNavigator: true,
-  navigatorAutoFade: false,
-  navigatorSizeRatio: 0.14,
-  maxZoomPixelRatio: 3,
-  animationTime: 0.4,
-});
-const state = { rows: [], matching: [], id: null, slide: null, overlay: null, marked: null };
+const NOTHING = { layers: [], top: [], details: [] };
+// `turn` counts requests for a slide or for alike patches, so that a late answer is dropped.
+const state = { id: null, slide: NOTHING, layerName: null, onlyPattern: null, turn: 0 };
+const chosenLayer = () => state.slide.layers[byId("layer").selectedIndex];
 
-// Names come from users, so they are only ever set as text.
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+function visit(id, box = null) {
+  const target = address("", id) + (box ? `&patch=${box.slice(0, 3)}` : "");
+  if (target !== location.search) history.pushState(null, "", target);
+  byId("slides").classList.remove("open");
+  openFromAddress();
 }
 
-const address = (path, id) => `${path}?slide=${encodeURIComponent(id)}`;
+function openFromAddress() {
+  const query = new URLSearchParams(location.search);
+  const [x, y, side] = (query.get("patch") ?? "").split(",").map(Number);
+  openSlide(query.get("slide") ?? list.rows.keys().next().value, side > 0 && isFinite(x + y) ? [x, y, side, side] : null);
+}
 
-function showMoreRows() {
-  const shown = byId("list").childElementCount;
-  for (const [id, prediction, label, wrong, unlike] of state.matching.slice(shown, shown + ROWS_AT_A_TIME)) {
-    const remarks = [wrong && "wrong", prediction, label && `label: ${label}`, unlike && "unlike training"];
-    const row = element(
-      "button",
-      { className: wrong ? "wrong" : "", value: id, ariaCurrent: String(id === state.id), onclick: () => open(id) },
-      element("b", {}, id),
-      element("span", {}, remarks.filter(Boolean).join(" · ") || "not predicted"),
-    );
-    byId("list").append(row);
+async function openSlide(id, box) {
+  const turn = ++state.turn;
+  Object.assign(state, { id, slide: NOTHING });
+  notify("");
+  selectRow(id);
+  editMark(id);
+  clearStage();
+  showAround("Loading…");
+  try {
+    const slide = await askFor(address("slide", id));
+    if (turn !== state.turn) return;
+    state.slide = slide;
+    updateRow(toRow(slide.row));
+    showAround(slide.problem);
+    if (slide.width) showSlide(id, slide, box);
+    showLayer();
+  } catch (error) {
+    if (turn !== state.turn) return;
+    showAround();
+    notify(error.message);
   }
+  syncMarksIn(0);
 }
 
-function filterRows() {
-  const wanted = byId("filter").value.toLowerCase();
-  state.matching = state.rows.filter((row) => row.slice(0, 3).join(" ").toLowerCase().includes(wanted));
-  const wrong = state.matching.filter((row) => row[3]).length;
-  byId("count").textContent = `${state.matching.length.toLocaleString("en")} slides` + (wrong ? `, ${wrong} wrong` : "");
-  byId("list").replaceChildren();
-  showMoreRows();
-}
-
-async function open(id) {
-  Object.assign(state, { id, slide: null, overlay: null, marked: null });
-  history.replaceState(null, "", address("", id));
-  for (const row of byId("list").children) row.ariaCurrent = String(row.value === id);
-  viewer.close();
-  show(id, { summary: "Loading…", layers: [], top: [] });
-  const response = await fetch(address("slide", id));
-  const slide = response.ok ? await response.json() : { summary: await response.text(), layers: [], top: [] };
-  if (state.id !== id) return;
-  show(id, slide);
-  if (!response.ok) return;
-  state.slide = slide;
-  const maxLevel = Math.max(0, Math.ceil(Math.log2(Math.max(slide.width, slide.height) / slide.tilePx)));
-  viewer.open({
-    width: slide.width,
-    height: slide.height,
-    tileSize: slide.tilePx,
-    minLevel: 0,
-    maxLevel,
-    getTileUrl: (level, column, row) => address(`tile/${maxLevel - level}/${column}/${row}`, id),
-  });
-  if (slide.layers.length) loadOverlay();
-}
-
-function show(id, slide) {
+function showAround(remark) {
+  const { id, slide } = state;
+  const row = list.rows.get(id);
   byId("name").textContent = id;
-  byId("summary").textContent = slide.summary;
-  byId("controls").hidden = byId("hint").hidden = !slide.layers.length;
-  if (slide.layers.length) {
-    const chosen = Math.max(0, byId("layer").selectedIndex);
-    byId("layer").replaceChildren(...slide.layers.map((layer) => element("option", {}, layer.name)));
-    byId("layer").selectedIndex = chosen;
-  }
-  const patches = slide.top.map((corner, rank) =>
-    element(
-      "button",
-      { onclick: () => jumpTo(corner) },
-      element("img", { src: address(`patch/${rank}`, id), alt: `Patch ${rank + 1}` }),
-    ),
+  byId("summary").replaceChildren(
+    row ? `${wordsOf(row).join(" · ")} ` : "",
+    element("span", { className: "alarm" }, row ? alarmsOf(row).join(" · ") : ""),
+    element("div", { className: "muted small" }, [...slide.details, remark].filter(Boolean).join(" · ")),
   );
-  byId("top").replaceChildren(...patches);
+  byId("review").hidden = !row;
+  byId("controls").hidden = !slide.layers.length;
+  byId("layer").replaceChildren(...slide.layers.map(({ name }) => element("option", { selected: name === state.layerName }, name)));
+  showTopPatches();
+}
+
+function patchButton(path, alt, onclick, ...lines) {
+  const image = element("img", { src: path, alt, onerror: () => explainFailure(path) });
+  return element("button", { onclick, title: lines.join("\n") }, image, ...lines.map((line) => element("span", {}, line)));
+}
+
+function goToPatch(box) {
+  stage.marked = box;
+  moveTo(box);
+}
+
+function showTopPatches() {
+  const { id, slide } = state;
+  const hints = [slide.top.length && "Most attended patches: click one to go there.", slide.width && "Click the tissue to see the most alike patches of other slides."];
+  byId("hint").textContent = hints.filter(Boolean).join(" ");
+  byId("top").replaceChildren(...slide.top.map((box, rank) => patchButton(address(`patch/${rank}`, id), `Patch ${rank + 1}`, () => goToPatch(box))));
+}
+
+async function showAlike(x, y) {
+  if (!isShown()) return;
+  const turn = ++state.turn;
+  byId("hint").textContent = "Looking for alike patches…";
+  const found = await askFor(address(`alike/${x}/${y}`, state.id)).catch((error) => notify(error.message));
+  if (turn !== state.turn) return;
+  stage.marked = found?.patch.box;
   draw();
-}
-
-function loadOverlay() {
-  const index = byId("layer").selectedIndex;
-  state.overlay = element("img", { src: address(`overlay/${index}`, state.id), onload: draw });
-  byId("legend").className = index ? "evidence" : "attention";
-  byId("low").textContent = state.slide.layers[index].low;
-  byId("high").textContent = state.slide.layers[index].high;
-}
-
-function jumpTo([x, y]) {
-  const side = state.slide.patchPx;
-  state.marked = [x, y, side, side];
-  viewer.viewport.fitBounds(viewer.viewport.imageToViewportRectangle(x - side, y - side, 3 * side, 3 * side));
-}
-
-function onScreen([x, y, width, height]) {
-  const [start, end] = [[x, y], [x + width, y + height]].map((point) =>
-    viewer.viewport.imageToViewerElementCoordinates(new OpenSeadragon.Point(...point)),
-  );
-  return [start.x, start.y, end.x - start.x, end.y - start.y];
-}
-
-function draw() {
-  const canvas = byId("map");
-  [canvas.width, canvas.height] = [canvas.clientWidth, canvas.clientHeight]; // which also clears it
-  const ready = state.slide && viewer.world.getItemCount();
-  byId("scale").hidden = !(ready && state.slide.mpp);
-  if (!ready) return;
-  const context = canvas.getContext("2d");
-  if (state.overlay?.naturalWidth) {
-    context.imageSmoothingEnabled = false;
-    context.globalAlpha = byId("opacity").valueAsNumber;
-    context.drawImage(state.overlay, ...onScreen(state.slide.mapBox));
-  }
-  Object.assign(context, { globalAlpha: 1, lineWidth: 3 });
-  if (state.marked) context.strokeRect(...onScreen(state.marked));
-  if (state.slide.mpp) drawScale(state.slide.mpp / onScreen([0, 0, 1, 1])[2]);
-}
-
-function drawScale(micronsPerPixel) {
-  const longest = 200 * micronsPerPixel;
-  const power = 10 ** Math.floor(Math.log10(longest));
-  const microns = [5, 2, 1].map((step) => step * power).find((length) => length <= longest);
-  byId("scale").style.width = `${microns / micronsPerPixel}px`;
-  byId("scale").textContent = microns >= 1000 ? `${microns / 1000} mm` : `${microns} µm`;
-}
-
-for (const event of ["open", "update-viewport", "animation-finish"]) viewer.addHandler(event, draw);
-byId("opacity").oninput = draw;
-byId("layer").onchange = loadOverlay;
-byId("filter").oninput = filterRows;
-byId("in").onclick = () => viewer.viewport.zoomBy(2).applyConstraints();
-byId("out").onclick = () => viewer.viewport.zoomBy(0.5).applyConstraints();
-byId("home").onclick = () => viewer.viewport.goHome();
-byId("list").onscroll = ({ target }) => {
-  if (target.scrollTop + 3 * target.clientHeight > target.scrollHeight) showMoreRows();
-};
-
-fetch("slides")
-  .then((response) => response.json())
-  .then((rows) => {
-    state.rows = rows;
-    filterRows();
-    open(new URLSearchParams(location.search).get("slide") ?? rows[0][0]);
+  if (!found) return showTopPatches();
+  const picture = (patch) => address(`row/${patch.row}`, patch.slide);
+  const matches = found.matches.map((match) => {
+    const remark = [match.likeness.toFixed(2), list.rows.get(match.slide)?.label].filter(Boolean).join(" · ");
+    return patchButton(picture(match), `Alike patch in ${match.slide}`, () => visit(match.slide, match.box), match.slide, remark);
   });
+  byId("hint").textContent = byId("hint").title = `The most alike of ${found.among}, by cosine. ${found.pattern}`;
+  byId("top").replaceChildren(patchButton(picture(found.patch), "This patch", () => goToPatch(found.patch.box), "This patch"), ...matches);
+}
+
+function patternButton({ number, colour, title }) {
+  const onclick = () => {
+    state.onlyPattern = state.onlyPattern === number ? null : number;
+    showLayer();
+  };
+  const ariaPressed = String(number === state.onlyPattern);
+  return element("button", { title: `Pattern ${number}: ${title}. Click to show it alone.`, style: `border-left-color: ${colour}`, ariaPressed, onclick }, String(number));
+}
+
+function showLayer() {
+  const layer = chosenLayer();
+  if (!layer) return;
+  state.layerName = layer.name;
+  byId("patterns").hidden = !(byId("ramp").hidden = layer.kind === "patterns");
+  let path = address(`overlay/${byId("layer").selectedIndex}`, state.id);
+  if (layer.kind === "patterns") {
+    if (!layer.patterns.some(({ number }) => number === state.onlyPattern)) state.onlyPattern = null;
+    if (state.onlyPattern !== null) path += `&only=${state.onlyPattern}`;
+    byId("patterns").replaceChildren(...layer.patterns.map(patternButton));
+  } else {
+    byId("ramp").firstChild.style.background = `linear-gradient(to right, ${rampColours(layer)})`;
+    [byId("low").textContent, byId("high").textContent] = layer.ends;
+  }
+  showOverlay(path, layer.box);
+}
+
+async function start() {
+  try {
+    const [rows] = await Promise.all([askFor("slides"), syncMarks()]);
+    list.rows = new Map(rows.map((row) => [row[0], toRow(row)]));
+  } catch (error) {
+    return notify(error.message);
+  }
+  filterRows();
+  // The token is in a cookie now, and must not be copied with the address.
+  const query = new URLSearchParams(location.search);
+  query.delete("token");
+  history.replaceState(null, "", query.has("slide") ? `?${query}` : address("", list.rows.keys().next().value));
+  openFromAddress();
+}
+
+list.onChoice = visit;
+onSlideClick(showAlike);
+byId("layer").onchange = showLayer;
+byId("save").onclick = () => {
+  const caption = [state.id, settings.model && `model ${settings.model}`, ...wordsOf(list.rows.get(state.id))].filter(Boolean);
+  saveView(state.id, caption.join(" · "), chosenLayer(), state.onlyPattern);
+};
+addEventListener("popstate", openFromAddress);
+// Tiles that failed are not asked for again, and the slide may not have opened at all.
+viewer.addHandler("tile-load-failed", () => syncMarksIn(0));
+document.addEventListener("reconnected", () => (list.rows.size ? openFromAddress() : start()));
+start();

@@ -10,10 +10,6 @@ from wsipipe.views.exhibits.digits import estimate_texts
 from wsipipe.views.exhibits.table import Table
 from wsipipe.views.pages import render
 
-SYNTHETIC_WARNING = (
-    "These slides are synthetic. The figures show that the pipeline runs, and say nothing about real tissue."
-)
-
 
 class Headline(NamedTuple):
     """A figure in large type."""

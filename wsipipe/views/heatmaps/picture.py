@@ -109,6 +109,14 @@ class _Canvas:
         self.text(text, right - 4 * self.unit, y + self.unit * 2 // 3, 4 * self.unit, size=0.85, align=1)
 
 
+def draw_preview(scene: Scene, evidence: np.ndarray, side_px: int) -> np.ndarray:
+    """RGB: the slide, and beside it the slide under this evidence [N], each at most `side_px` long."""
+    height, width = scene.thumbnail.shape[:2]
+    size = [max(1, round(side * side_px / max(width, height))) for side in (width, height)]
+    small = cv2.resize(scene.thumbnail, size, interpolation=cv2.INTER_AREA)
+    return np.hstack([small, _overlaid(scene, small, scene.grid.evidence_colours(evidence))])
+
+
 def _mark_top_patches(scene: Scene, picture: np.ndarray, unit: int) -> None:
     side, thickness = scene.patch_px / scene.downsample, max(1, unit // 14)
     centres = (scene.top_corners - scene.origin_px) / scene.downsample + side / 2

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from wsipipe.views.exhibits.palette import PATTERN_COLOURS
+
 TOP_PATCHES = 8
 _MAX_CELLS_ACROSS_PATCH = 8
 _MAX_CELLS = 16_000_000
@@ -27,13 +29,13 @@ def ranks(values: np.ndarray) -> np.ndarray:
     return ((counts.cumsum() - counts / 2) / len(values))[inverse]
 
 
-def most_attended(coords: np.ndarray, patch_px: int, attention: np.ndarray) -> np.ndarray:
-    """The corners of the top patches, less any that mostly repeats a better one."""
-    left, chosen = np.argsort(-attention, stable=True), list[int]()
-    while len(left) and len(chosen) < TOP_PATCHES:
-        chosen.append(left[0])
+def top_rows(coords: np.ndarray, patch_px: int, values: np.ndarray, count: int = TOP_PATCHES) -> list[int]:
+    """The patches with the highest values, less any that mostly repeats a better one."""
+    left, chosen = np.argsort(-values, stable=True), list[int]()
+    while len(left) and len(chosen) < count:
+        chosen.append(int(left[0]))
         left = left[np.abs(coords[left] - coords[left[0]]).max(1) > patch_px / 2]
-    return coords[chosen]
+    return chosen
 
 
 def evidence_limit(evidence: np.ndarray) -> float:
@@ -73,6 +75,14 @@ class ScoreGrid(NamedTuple):
     def evidence_colours(self, evidence: np.ndarray) -> np.ndarray:
         """RGBA [C, 4] of evidence [N]: blue against, white at 0, red for."""
         return colours(self.mean(evidence) / (2 * evidence_limit(evidence)) + 0.5, EVIDENCE_COLOURS)
+
+    def pattern_colours(self, patterns: np.ndarray, only: int | None = None) -> np.ndarray:
+        """RGBA [C, 4] of patterns [N]. Where patches overlap, the lowest number shows. With `only`, no other does."""
+        of_cell = np.full(len(self.cells), len(PATTERN_COLOURS))
+        shown = slice(None) if only is None else patterns == only
+        np.minimum.at(of_cell, self.covered[shown], patterns[shown, None])
+        palette = [(*bytes.fromhex(colour[1:]), 255) for colour in PATTERN_COLOURS]
+        return np.array([*palette, (0, 0, 0, 0)], np.uint8)[of_cell]
 
     def picture(self, cell_colours: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """RGBA [len(rows), len(columns), 4] from RGBA [C, 4]. `rows` and `columns` ascend without repeats."""

@@ -6,7 +6,7 @@ from wsipipe.views.exhibits.digits import rough
 from wsipipe.views.exhibits.document import Document, Headline, Section
 from wsipipe.views.reports import charts, tables
 from wsipipe.views.reports.contents import Report
-from wsipipe.views.summary import task_title
+from wsipipe.views.summary import hazard_cautions, task_title
 
 _HEADLINE_METRICS = 4
 _NOTES_SHOWN = 10
@@ -56,22 +56,10 @@ def _results(report: Report) -> Section:
     warnings = [*report.warnings, *report.evaluation.notes]
     if report.audit and report.audit.confounded:
         warnings.append(report.audit.sentence + (_SITE_ADVICE.get(report.plan.grouped_by, "") if report.plan else ""))
-    if _has_unsupported_hazard_ratio(report):
-        warnings.append(
-            "The hazard ratio's interval leaves out 1, but the C-index's does not leave out chance. In a "
-            "cross-validation the hazard ratio is the less cautious, so confirm it on another cohort."
-        )
+    warnings += hazard_cautions(report.evaluation, report.hazard_ratios)
     shown = (tables.metrics_table, tables.confusion_table, tables.at_risk_table, tables.thresholds_table)
     return Section(
         "", warnings, (), _headlines(report), charts.result_figures(report), [make(report) for make in shown]
-    )
-
-
-def _has_unsupported_hazard_ratio(report: Report) -> bool:
-    by_patient, p_values = report.evaluation.by_patient, [one.p_value for one in report.hazard_ratios[:2]]
-    is_significant = any(p_value is not None and p_value < 0.05 for p_value in p_values)
-    return bool(
-        by_patient and is_significant and len(report.held_out) > 1 and (by_patient.metrics["c_index"].low or 0) <= 0.5
     )
 
 

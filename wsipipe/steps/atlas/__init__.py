@@ -1,0 +1,1 @@
+"""The atlas of a cohort: its tissue patterns, and what a model makes of them."""

@@ -1,0 +1,1 @@
+"""The atlas of tissue patterns: its page and its tables."""
