@@ -78,3 +78,18 @@ def study(finished_study, here):
     shutil.copytree(finished_study, here, dirs_exist_ok=True)
     out = here / "wsipipe-out"
     return SimpleNamespace(slides=here / "slides", out=out, features=next((out / "features").iterdir()))
+
+
+@pytest.fixture
+def page():
+    """A tab in Chromium. The test fails if a script in any tab of its context throws or opens a dialogue."""
+    chromium = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("needs Chromium on the PATH")
+    from playwright.sync_api import sync_playwright
+
+    problems = []
+    with sync_playwright() as playwright:
+        context = playwright.chromium.launch(executable_path=chromium).new_context()
+        context.on("weberror", lambda error: problems.append(error.error))
+        context.on("dialog", lambda dialog: (dialog.type == "alert" and problems.append(dialog), dialog.accept()))
+        yield context.new_page()
+    assert problems == []

@@ -69,6 +69,11 @@ def test_train_predict_and_heatmap(study, gpus, model):
     assert float(table(predicted.path)["s01"]["p_tumor"]) == pytest.approx(float(held_out), abs=1e-3)
 
 
+def test_explain(study, gpus):
+    outcome = wsipipe.explain(gpu=True)
+    assert len(outcome.done) == 12 and not outcome.failed and gpus.uses
+
+
 def targets_for(task, labels):
     times = np.column_stack([1 + np.arange(len(labels)), np.ones(len(labels))])
     return {"classification": labels, "regression": labels + 0.5, "survival": times}[task]

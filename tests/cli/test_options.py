@@ -129,6 +129,8 @@ EFFECTS = {
     ("predict", "--labels"): ("predict slides --labels labels.csv", "Nothing is left to evaluate"),
     ("heatmap", "--overlap"): (f"{IMPORTED} heatmap slides --workspace i --overlap 0", "--overlap needs new features"),
     ("heatmap", "--annotations"): (f"heatmap {ON_S01} --annotations roi", "annotated tumour on 1 slide"),
+    ("explain", "--model"): ("explain --model other", "none named 'other'"),
+    ("explain", "--slides"): ("explain --slides one", "holds none of the workspace's slides"),
     ("view", "--model"): ("view --model other", "none named 'other'"),
     ("view", "--slides"): ("view --slides one", "holds none of the workspace's slides"),
     ("view", "--port"): ("view --port 0", r"http://127.0.0.1:(?!8765)\d+/\?token="),

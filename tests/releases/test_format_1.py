@@ -70,8 +70,8 @@ def test_status_and_the_viewer_show_all_of_it(stored):
     assert "mean of 2 folds" in status
     assert "1 heatmap, 10 predictions" in status
     browser = Browser(wsipipe.Workspace(), wsipipe.load_model("abmil"))
-    assert [bool(row.prediction) for row in browser.rows] == [True] * 10
-    assert "held this patient out" in browser.describe("relative")["summary"]
+    assert [bool(row.prediction) for row in browser.listed.rows] == [True] * 10
+    assert "held this patient out" in browser.describe("relative")["details"][-1]
 
 
 def test_its_imported_features_are_not_copied_again(stored):

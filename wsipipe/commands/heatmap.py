@@ -57,17 +57,20 @@ def heatmap(settings: HeatmapArguments, context: Context) -> Outcome:
     finer = _finer_features(scoring, subjects, settings, config, outcome)
     subjects = [subject for subject in subjects if subject.slide_id not in outcome.failed]
     drawing = Drawing(scoring, results, settings.picture_px, annotations)
-    drawn = drawing.draw_all(subjects, finer, settings.threads or cpu_allowance(), outcome)
+    threads = settings.threads or cpu_allowance()
+    drawn = drawing.draw_all(subjects, finer, threads, outcome)
 
     where = results.path(drawn[0][0].slide_id, ".png") if len(drawn) == 1 else results.folder
     describe_scores(
         scoring, [(subject, header.prediction) for subject, header in drawn], f"Heatmaps in {where}", outcome
     )
     index = results.folder / INDEX_FILE
-    if len(drawn) > 1 or index.exists() or (drawn and settings.shard):
-        if outcome.done or not index.exists():
-            rebuild(results.folder, lambda: write_index(scoring, results))
-        outcome.lines += [f"One page of them all, to send: {index}"] * (len(drawn) > 1)
+    is_batch = len(drawn) > 1 or bool(drawn and settings.shard)
+    is_due = bool(outcome.done) if index.exists() else is_batch
+    if is_due:
+        rebuild(results.folder, lambda: write_index(scoring, results, threads))
+    if is_batch:
+        outcome.lines.append(f"One page of them all, to send: {index}")
     table = results.folder / LOCALISATION_FILE
     has_table = annotations or table.exists()
     froc_line = rebuild(results.folder, lambda: write_localisation(scoring, results)) if has_table else None

@@ -15,9 +15,10 @@ from wsipipe.results import Maps
 
 SAMPLE_PATCHES = 16_384
 _COMPONENTS, _MOST_CLUSTERS, _MOST_PATTERNS = 128, 128, 24
-_LEAST_PATCHES_A_CLUSTER, _LEAST_CLUSTERS_A_PATTERN = 8, 3
+_LEAST_PATCHES_A_CLUSTER, _LEAST_CLUSTERS_A_PATTERN = 6, 2
 _ROUNDS = 15
 _EXTREME_SHARE = 0.02
+_EVIDENCE_IN_CLUSTERING = 0.3  # more would make clusters that looks cannot tell apart
 _SHRINKAGE = 0.1  # of the clusters' shape towards a ball
 
 
@@ -76,45 +77,64 @@ def find_patterns(sample: Sample, device: torch.device) -> Patterns:
     with seeded(0, device):
         reducer.fit(features)
     assert reducer.axes is not None
-    looks = reducer(features).cpu().numpy()
-    clusters = _cluster(looks)
+    drawn = reducer(features).cpu().numpy()
+    _, distinct, of_drawn, repeats = np.unique(
+        drawn.sum(1, float).round(6), return_index=True, return_inverse=True, return_counts=True
+    )
+    looks, evidence = drawn[distinct], _on_the_scale_of(drawn, sample.evidence[distinct])
+    clusters = _cluster(np.hstack([looks, _EVIDENCE_IN_CLUSTERING * np.nan_to_num(evidence)]), repeats)
     centres = _means(looks, clusters, clusters.max() + 1)
     whitening = _whitening(looks - centres[clusters])
     # A rare cluster must not take in the fringe of a common one.
-    log_shares = np.log(np.bincount(clusters[sample.is_uniform], minlength=len(centres)) + 0.5)
+    log_shares = np.log(np.bincount(clusters[of_drawn[sample.is_uniform]], minlength=len(centres)) + 0.5)
 
     def tensor(values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).float().to(device)
+        return torch.from_numpy(values).to(device, torch.float32)
 
     axes = (reducer.scale[:, None] * reducer.axes) @ tensor(whitening)
     unjoined = Patterns(reducer.mean, axes, tensor(centres @ whitening), tensor(log_shares), torch.empty(0))
+    # Looks alone do not give every cluster its patches back.
     assigned = unjoined.clusters(tensor(looks @ whitening)).cpu().numpy()
-    of_cluster = _join(centres, _evidence_of_clusters(sample.evidence, assigned, len(centres)))
-    return unjoined._replace(of_cluster=torch.from_numpy(of_cluster).to(device))
+    sizes, is_known = np.bincount(assigned, minlength=len(centres)), ~np.isnan(evidence[:, 0])
+    kept = sizes >= min(_LEAST_PATCHES_A_CLUSTER, sizes.max())
+    profiles = np.hstack([centres, _means(evidence[is_known], assigned[is_known], len(centres))])
+    of_cluster = torch.from_numpy(_join(profiles[kept])).to(device)
+    return Patterns(reducer.mean, axes, tensor(centres[kept] @ whitening), tensor(log_shares[kept]), of_cluster)
 
 
-def _cluster(looks: np.ndarray) -> np.ndarray:
-    """Each patch's cluster. One of too few patches, however often they were drawn, goes to its neighbours."""
+def _on_the_scale_of(looks: np.ndarray, evidence: np.ndarray) -> np.ndarray:
+    """The evidence [n, outputs], so that it varies as much as all the components together."""
+    standardised = (evidence - np.nanmean(evidence, 0)) / np.nanstd(evidence, 0).clip(1e-12)
+    return (standardised * np.sqrt(looks.shape[1] / evidence.shape[1])).astype(np.float32)
+
+
+def _cluster(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Each point's cluster, by k-means."""
     from sklearn.cluster import KMeans  # the viewer assigns patches, and must not pay for these imports
-    from sklearn.metrics import pairwise_distances_argmin
     from threadpoolctl import threadpool_limits
 
-    _, distinct, of_patch, repeats = np.unique(
-        looks.sum(1, float).round(4), return_index=True, return_inverse=True, return_counts=True
-    )
-    count = int(np.clip(len(distinct) // (2 * _LEAST_PATCHES_A_CLUSTER), 1, _MOST_CLUSTERS))
+    count = int(np.clip(len(points) // _LEAST_PATCHES_A_CLUSTER, 1, _MOST_CLUSTERS))
     with threadpool_limits(1):  # threads would add up in any order, and give other clusters each time
-        found = KMeans(count, n_init=1, max_iter=_ROUNDS, random_state=0).fit(looks[distinct], sample_weight=repeats)
-        sizes = np.bincount(found.labels_, minlength=count)
-        centres = found.cluster_centers_[sizes >= min(_LEAST_PATCHES_A_CLUSTER, sizes.max())]
-        nearest = pairwise_distances_argmin(looks[distinct], centres)
-    return np.unique(nearest, return_inverse=True)[1][of_patch]
+        clusters = KMeans(count, n_init=1, max_iter=_ROUNDS, random_state=0).fit_predict(points, sample_weight=weights)
+    return _without_small(clusters, points)
+
+
+def _without_small(clusters: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """A few odd patches are no pattern. The smallest cluster joins the nearest, until all are large enough."""
+    while True:
+        _, clusters, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
+        if len(sizes) == 1 or sizes.min() >= _LEAST_PATCHES_A_CLUSTER:
+            return clusters
+        centres, smallest = _means(points, clusters, len(sizes)), sizes.argmin()
+        distances = np.square(centres - centres[smallest]).sum(1)
+        distances[smallest] = np.inf
+        clusters[clusters == smallest] = distances.argmin()
 
 
 def _means(values: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
     """[count, width]. An empty group's is zero."""
-    members = np.eye(count, dtype=np.float32)[groups]
-    return members.T @ values / members.sum(0).clip(1)[:, None]
+    sums = torch.zeros(count, values.shape[1]).index_add_(0, torch.from_numpy(groups), torch.from_numpy(values))
+    return sums.numpy() / np.bincount(groups, minlength=count).clip(1).astype(np.float32)[:, None]
 
 
 def _whitening(residuals: np.ndarray) -> np.ndarray:
@@ -123,19 +143,11 @@ def _whitening(residuals: np.ndarray) -> np.ndarray:
     return (directions / np.sqrt(variances + _SHRINKAGE * variances.mean() + 1e-6)).astype(np.float32)
 
 
-def _evidence_of_clusters(evidence: np.ndarray, clusters: np.ndarray, count: int) -> np.ndarray:
-    """[count, outputs], in standard deviations of the sample's."""
-    known = ~np.isnan(evidence[:, 0])
-    standardised = (evidence[known] - evidence[known].mean(0)) / evidence[known].std(0).clip(1e-12)
-    return _means(standardised, clusters[known], count)
-
-
-def _join(centres: np.ndarray, evidence: np.ndarray) -> np.ndarray:
-    """Each cluster's pattern, by Ward's linkage. Evidence counts as much as all the components together."""
+def _join(profiles: np.ndarray) -> np.ndarray:
+    """Each cluster's pattern, by Ward's linkage."""
     from scipy.cluster.hierarchy import fcluster, linkage
 
-    if len(centres) == 1:
+    if len(profiles) == 1:
         return np.zeros(1, np.int64)
-    points = np.hstack([centres, evidence * np.sqrt(centres.shape[1] / evidence.shape[1])])
-    count = np.clip(len(centres) // _LEAST_CLUSTERS_A_PATTERN, 2, _MOST_PATTERNS)
-    return fcluster(linkage(points, "ward"), count, "maxclust").astype(np.int64) - 1
+    count = np.clip(len(profiles) // _LEAST_CLUSTERS_A_PATTERN, 2, _MOST_PATTERNS)
+    return fcluster(linkage(profiles, "ward"), count, "maxclust").astype(np.int64) - 1

@@ -33,7 +33,7 @@ class Review:
 
     def save(self, draft: Draft, standing: Standing) -> None:
         """With what the viewer says of the slide."""
-        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        now = datetime.now(UTC).isoformat(timespec="microseconds")
         said = (self._name, self._key, standing.prediction, standing.label)
         self._marks.save(Mark(draft.id, draft.slide_id, draft.opinion, draft.note, now, *said), draft.replaces)
 

@@ -12,7 +12,8 @@ from wsipipe.workspace.files import Stored, read_json, stems
 from wsipipe.workspace.result_folder import ResultFolder
 
 LOCALISATION_FILE, DETECTIONS_FILE = "localisation.csv", "detections.csv"
-INDEX_FILE = "index.html"
+# The page of a folder's heatmaps, and the folder in which its pictures wait for the next one
+INDEX_FILE, GLIMPSES_FOLDER = "index.html", ".glimpses"
 
 # Who scored a slide: the folds that held its patient out, all folds for a new patient, or folds that learnt from it
 Basis = Literal["held out", "new", "trained on"]

@@ -10,7 +10,14 @@ from wsipipe.names import as_system, file_name
 from wsipipe.workspace.explanations import COHORT_FILES, SUMMARY_FILE, Explanation
 from wsipipe.workspace.files import read_json, remove, write_bytes
 from wsipipe.workspace.layout import Workspace
-from wsipipe.workspace.predictions import DETECTIONS_FILE, INDEX_FILE, LOCALISATION_FILE, read_drawn, read_predictions
+from wsipipe.workspace.predictions import (
+    DETECTIONS_FILE,
+    GLIMPSES_FOLDER,
+    INDEX_FILE,
+    LOCALISATION_FILE,
+    read_drawn,
+    read_predictions,
+)
 
 
 def retire_results_of_model(workspace: Workspace, name: str, new_key: str) -> bool:
@@ -41,7 +48,8 @@ def pages_of_slides(workspace: Workspace, slide_ids: Collection[str]) -> list[Pa
     def has_any(folder: Path) -> bool:
         return any((folder / file_name(slide_id, ".h5")).exists() for slide_id in slide_ids)
 
-    indexes = [page for page in workspace.root.glob(f"heatmaps/*/{INDEX_FILE}") if has_any(page.parent)]
+    drawn = filter(has_any, workspace.root.glob("heatmaps/*"))
+    indexes = [folder / name for folder in drawn for name in (INDEX_FILE, GLIMPSES_FOLDER)]
     atlases = [folder.parent for folder in workspace.root.glob("explanations/*/slides") if has_any(folder)]
     return indexes + [folder / name for folder in atlases for name in COHORT_FILES]
 

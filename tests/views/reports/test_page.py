@@ -1,5 +1,4 @@
 import re
-import shutil
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -96,21 +95,17 @@ def test_digits_follow_the_intervals_width(estimate, text):
     ]
 
 
-def test_a_report_prints_whole_and_fits_a_phone(tmp_path):
-    chromium = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("needs Chromium on the PATH")
-    from playwright.sync_api import sync_playwright
-
+def test_a_report_prints_whole_and_fits_a_phone(tmp_path, page):
     classes, sites = [f"kind{number:02d}" for number in range(14)], [f"site{number:02d}" for number in range(66)]
     cohort = make_cohort(np.arange(462) % 14, Target(classes=tuple(classes)), sites=sites * 7)
     cohort = replace(cohort, exclusions=tuple(Exclusion(f"gone{number}", "blank label") for number in range(40)))
     held_out = hold_out(cohort, np.random.default_rng(0).dirichlet([1] * 14, 462), folds=np.arange(462) % 3)
     document = document_of(cohort, held_out, plan=plan_folds(cohort, 3), audit=audit_sites(cohort, held_out))
     (tmp_path / "report.html").write_text(document.html())
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 360, "height": 700})
-        page.goto((tmp_path / "report.html").as_uri())
-        assert page.evaluate("document.documentElement.scrollWidth") == 360
-        printed = pdf_text(page.pdf(format="A4"))
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.goto((tmp_path / "report.html").as_uri())
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    printed = pdf_text(page.pdf(format="A4"))
     assert all(site in printed for site in sites) and "the first 30 of 40 rows" in printed
     by_fold, legend = printed.partition("Results by fold")[2], printed.partition("Held-out metrics")[0]
     assert all(word in by_fold for word in (METRIC_TITLES["brier"].split()[0], "Calibration", *classes))

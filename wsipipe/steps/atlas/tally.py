@@ -1,5 +1,6 @@
 """What an atlas keeps of each slide. Its size does not depend on the slide's."""
 
+import zlib
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +49,7 @@ def tally_slide(
     maps: Maps | None,
 ) -> SlideTally:
     """From each patch's pattern [N] and place [N, width]."""
-    shuffled = np.random.default_rng(len(patterns)).permutation(len(patterns))
+    shuffled = np.random.default_rng(zlib.crc32(slide_id.encode())).permutation(len(patterns))
     example_rows = np.zeros(pattern_count, np.int64)
     example_rows[patterns[shuffled]] = shuffled  # the last of each pattern stays
     counts = np.bincount(patterns, minlength=pattern_count)

@@ -14,7 +14,6 @@ from wsipipe.results import Maps, Target, decide
 from wsipipe.slides.fingerprint import whole_hash
 from wsipipe.slides.overview import read_region
 from wsipipe.steps.annotation_files import AnnotationFolder
-from wsipipe.steps.inference.heatmap_index import GLIMPSE, make_glimpse
 from wsipipe.steps.inference.localisation import localisation_aucs
 from wsipipe.steps.inference.model import Model
 from wsipipe.steps.inference.placement import Placement, place
@@ -99,7 +98,6 @@ class Drawing:
         if (
             stored
             and (stored.prediction.labelled, stored.prediction.covariates) == known
-            and GLIMPSE in stored.checksums
             and folder.is_intact(subject.slide_id, stored)
         ):
             return stored, True
@@ -117,9 +115,7 @@ class Drawing:
         arrays = {"coords": placed.coords, "attention": maps.attention, "evidence": maps.evidence}
         if self._annotations:
             header = self._judge(header, outline, placed, maps, arrays)
-        scene = self._scene(placed, thumbnail.result(), prediction, maps)
-        arrays[GLIMPSE] = make_glimpse(self._model.target, prediction, placed, scene, maps)
-        self._write(header, placed, scene, maps, arrays)
+        self._write(header, placed, self._scene(placed, thumbnail.result(), prediction, maps), maps, arrays)
         return header, False
 
     def _judge(

@@ -1,28 +1,100 @@
-"""The index of a folder of heatmaps. Each heatmap stores its own part, so the page is built without any slide."""
+"""The index of a folder of heatmaps."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import msgspec
 import numpy as np
 
 from wsipipe.errors import SlideError
+from wsipipe.recipes import digest
 from wsipipe.results import Maps, Target, decide
+from wsipipe.slides.overview import read_region
+from wsipipe.slides.slide import Slide
 from wsipipe.steps.inference.current import still_current
-from wsipipe.steps.inference.placement import Placement
 from wsipipe.steps.inference.scoring import Scoring
 from wsipipe.steps.inference.standings import Standings
 from wsipipe.views.heatmaps.index import MOST_PICTURED, BestPatch, Glimpse, IndexEntry, index_page
-from wsipipe.views.heatmaps.picture import Scene, draw_preview
-from wsipipe.views.heatmaps.score_grid import top_rows
+from wsipipe.views.heatmaps.picture import overlaid
+from wsipipe.views.heatmaps.score_grid import score_grid, top_rows
 from wsipipe.views.thumbnails import jpeg
 from wsipipe.views.verdict import evidence_names, score_details
 from wsipipe.workspace.arrays import read_arrays
-from wsipipe.workspace.files import write_bytes
-from wsipipe.workspace.predictions import INDEX_FILE, HeatmapHeader, Prediction, read_drawn
+from wsipipe.workspace.files import remove, write_bytes
+from wsipipe.workspace.freshness import KnownSlide
+from wsipipe.workspace.inventory import Inventory
+from wsipipe.workspace.predictions import GLIMPSES_FOLDER, INDEX_FILE, HeatmapHeader, Prediction, read_drawn
 from wsipipe.workspace.result_folder import ResultFolder
 
-GLIMPSE = "glimpse"  # the name of its array
 _PREVIEW_PX, _PATCH_PX, _BEST_PATCHES = 260, 144, 6
+
+
+def write_index(scoring: Scoring, results: ResultFolder[HeatmapHeader], threads: int) -> None:
+    """Of every heatmap in the folder that is current, whichever call or shard drew it."""
+    model, inventory, standings = scoring.model, scoring.inventory(), Standings(scoring.model.card)
+    drawn = {header.prediction.slide_id: header for header in read_drawn(results.folder)}
+    current = still_current([header.prediction for header in drawn.values()], scoring.attribution, inventory)
+    unsorted = (standings.of(one.slide_id, one.score, one.labelled) for one in current)
+    listed = sorted(unsorted, key=lambda standing: standing.urgency)
+    pictured = [drawn[standing.slide_id] for standing in listed[:MOST_PICTURED]]
+    glimpses = _glimpses(model.target, inventory, results, pictured, threads)
+    entries = []
+    for standing in listed:
+        prediction = drawn[standing.slide_id].prediction
+        details = [*score_details(model.target, prediction.score), model.basis_text(prediction)]
+        entries.append(IndexEntry(standing, details, glimpses.get(standing.slide_id)))
+    page = index_page(model.name, model.target, entries, is_synthetic=model.card.is_synthetic)
+    write_bytes(results.folder / INDEX_FILE, page.encode())
+
+
+def _glimpses(
+    target: Target,
+    inventory: Inventory,
+    results: ResultFolder[HeatmapHeader],
+    headers: list[HeatmapHeader],
+    threads: int,
+) -> dict[str, Glimpse | None]:
+    """By slide id. They are kept, so that one more heatmap does not cost a read of every slide."""
+    folder, records = results.folder / GLIMPSES_FOLDER, inventory.records
+    paths = {one.prediction.slide_id: folder / digest(one.key, one.prediction) for one in headers}
+
+    def glimpse_of(header: HeatmapHeader) -> Glimpse | None:
+        slide_id = header.prediction.slide_id
+        with suppress(FileNotFoundError, msgspec.DecodeError):
+            return msgspec.msgpack.decode(paths[slide_id].read_bytes(), type=Glimpse)
+        try:
+            stored = read_arrays(results.path(slide_id), "coords", "attention", "evidence", header=header)
+            with KnownSlide(inventory.space, records[slide_id]).open() as slide:
+                maps = Maps(stored["attention"], stored["evidence"])
+                glimpse = _make_glimpse(target, header, slide, stored["coords"], maps)
+        except (SlideError, KeyError):  # a slide that has gone since it was drawn is listed without pictures
+            return None
+        write_bytes(paths[slide_id], msgspec.msgpack.encode(glimpse))
+        return glimpse
+
+    with ThreadPoolExecutor(threads) as pool:
+        glimpses = dict(zip(paths, pool.map(glimpse_of, headers), strict=True))
+    for stale in set(folder.glob("[!.]*")) - set(paths.values()):
+        remove(stale)
+    return glimpses
+
+
+def _make_glimpse(target: Target, header: HeatmapHeader, slide: Slide, coords: np.ndarray, maps: Maps) -> Glimpse:
+    patch_px = header.patch_size_level0 or 0
+
+    def best(evidence: np.ndarray) -> list[BestPatch]:
+        rows = top_rows(coords, patch_px, evidence, _BEST_PATCHES)
+        pictures = map(jpeg, slide.read_patches(coords[rows], patch_px, _PATCH_PX, threads=1))
+        return list(map(BestPatch, evidence[rows].tolist(), coords[rows].tolist(), pictures))
+
+    shown = _evidence_to_show(target, header.prediction, maps)
+    # Where there are only two ways to lean, red means the same on every slide.
+    has_two_ways = len(target.classes) <= 2
+    name, evidence = (evidence_names(target)[-1], maps.evidence[:, -1]) if has_two_ways else next(iter(shown.items()))
+    plain = read_region(slide, slide.bounds_px, max(slide.bounds_px[2:]) / _PREVIEW_PX, threads=1)
+    grid = score_grid(coords, patch_px, slide.size_px)
+    preview = np.hstack([plain, overlaid(plain, slide.bounds_px, grid, grid.evidence_colours(evidence))])
+    return Glimpse(jpeg(preview), name, {name: best(evidence) for name, evidence in shown.items()})
 
 
 def _evidence_to_show(target: Target, prediction: Prediction, maps: Maps) -> dict[str, np.ndarray]:
@@ -34,45 +106,3 @@ def _evidence_to_show(target: Target, prediction: Prediction, maps: Maps) -> dic
     columns = [int(decide(prediction.score.scores, prediction.score.class_shares, target.task))]
     columns += [int(prediction.labelled.value)] if prediction.labelled else []
     return {target.classes[column]: maps.evidence[:, column] for column in columns}
-
-
-def make_glimpse(target: Target, prediction: Prediction, placed: Placement, scene: Scene, maps: Maps) -> np.ndarray:
-    """A slide's pictures for the index, as bytes."""
-    slide, _, coords, patch_px = placed
-
-    def best(evidence: np.ndarray) -> list[BestPatch]:
-        rows = top_rows(coords, patch_px, evidence, _BEST_PATCHES)
-        pictures = map(jpeg, slide.read_patches(coords[rows], patch_px, _PATCH_PX, threads=1))
-        return list(map(BestPatch, evidence[rows].tolist(), coords[rows].tolist(), pictures))
-
-    shown = _evidence_to_show(target, prediction, maps)
-    # Red means the same on every slide, where there are only two ways to lean.
-    in_preview = scene.evidence if len(target.classes) <= 2 else shown
-    name, evidence = next(iter(in_preview.items()))
-    preview = jpeg(draw_preview(scene, evidence, _PREVIEW_PX))
-    glimpse = Glimpse(preview, name, {name: best(evidence) for name, evidence in shown.items()})
-    return np.frombuffer(msgspec.msgpack.encode(glimpse), np.uint8)
-
-
-def _read_glimpse(results: ResultFolder[HeatmapHeader], header: HeatmapHeader) -> Glimpse | None:
-    with suppress(SlideError, KeyError):  # a damaged or older heatmap is listed without pictures
-        stored = read_arrays(results.path(header.prediction.slide_id), GLIMPSE, header=header)[GLIMPSE]
-        return msgspec.msgpack.decode(stored.tobytes(), type=Glimpse)
-    return None
-
-
-def write_index(scoring: Scoring, results: ResultFolder[HeatmapHeader]) -> None:
-    """Of every heatmap in the folder that is current, whichever call or shard drew it."""
-    model, standings = scoring.model, Standings(scoring.model.card)
-    drawn = {header.prediction.slide_id: header for header in read_drawn(results.folder)}
-    current = still_current([header.prediction for header in drawn.values()], scoring.attribution, scoring.inventory())
-    listed = sorted(
-        (standings.of(one.slide_id, one.score, one.labelled) for one in current), key=lambda one: one.urgency
-    )
-    entries = []
-    for rank, standing in enumerate(listed):
-        header = drawn[standing.slide_id]
-        details = [*score_details(model.target, header.prediction.score), model.basis_text(header.prediction)]
-        entries.append(IndexEntry(standing, details, _read_glimpse(results, header) if rank < MOST_PICTURED else None))
-    page = index_page(model.name, model.target, entries, is_synthetic=model.card.is_synthetic)
-    write_bytes(results.folder / INDEX_FILE, page.encode())

@@ -53,14 +53,13 @@ def _font(size_px: int, bold: bool = False) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(fonts / ("DejaVuSans-Bold.ttf" if bold else "DejaVuSans.ttf"), size_px)
 
 
-def _overlaid(scene: Scene, thumbnail: np.ndarray, cell_colours: np.ndarray) -> np.ndarray:
-    """Tissue turns grey under the colours, so that they read the same on any stain."""
-    grid = scene.grid
+def overlaid(thumbnail: np.ndarray, area_px: Sequence[float], grid: ScoreGrid, cell_colours: np.ndarray) -> np.ndarray:
+    """`area_px` is its x, y, width and height. Tissue turns grey, so that the colours read the same on any stain."""
 
     def cells_along(axis: int) -> np.ndarray:
         """The cell under each pixel's centre. Axis 0 runs down, and origins are (x, y)."""
-        pixel_px = scene.downsample * scene.thumbnail.shape[axis] / thumbnail.shape[axis]
-        offset_px = scene.origin_px[1 - axis] - grid.origin_px[1 - axis]
+        pixel_px = area_px[3 - axis] / thumbnail.shape[axis]
+        offset_px = area_px[1 - axis] - grid.origin_px[1 - axis]
         centres_px = offset_px + (np.arange(thumbnail.shape[axis]) + 0.5) * pixel_px
         return np.floor(centres_px / grid.cell_px).astype(int).clip(-1, grid.shape[axis])
 
@@ -109,14 +108,6 @@ class _Canvas:
         self.text(text, right - 4 * self.unit, y + self.unit * 2 // 3, 4 * self.unit, size=0.85, align=1)
 
 
-def draw_preview(scene: Scene, evidence: np.ndarray, side_px: int) -> np.ndarray:
-    """RGB: the slide, and beside it the slide under this evidence [N], each at most `side_px` long."""
-    height, width = scene.thumbnail.shape[:2]
-    size = [max(1, round(side * side_px / max(width, height))) for side in (width, height)]
-    small = cv2.resize(scene.thumbnail, size, interpolation=cv2.INTER_AREA)
-    return np.hstack([small, _overlaid(scene, small, scene.grid.evidence_colours(evidence))])
-
-
 def _mark_top_patches(scene: Scene, picture: np.ndarray, unit: int) -> None:
     side, thickness = scene.patch_px / scene.downsample, max(1, unit // 14)
     centres = (scene.top_corners - scene.origin_px) / scene.downsample + side / 2
@@ -151,7 +142,8 @@ def draw_heatmap(scene: Scene) -> bytes:
     canvas.text(scene.title, unit, unit * 2 // 3, full_px, size=1.5, bold=True)
     canvas.text(scene.subtitle, unit, unit * 9 // 4, full_px)
 
-    attention = _overlaid(scene, scene.thumbnail, scene.grid.attention_colours(scene.attention))
+    area_px, grid = (*scene.origin_px, width * scene.downsample, height * scene.downsample), scene.grid
+    attention = overlaid(scene.thumbnail, area_px, grid, grid.attention_colours(scene.attention))
     _mark_top_patches(scene, attention, unit)
     canvas.text("Attention: where the model looked", unit, top, main_px, bold=True)
     canvas.paste(attention, unit, top + caption)
@@ -165,7 +157,7 @@ def draw_heatmap(scene: Scene) -> bytes:
         if name is None:
             canvas.paste(small, x, y + caption)
             continue
-        canvas.paste(_overlaid(scene, small, scene.grid.evidence_colours(scene.evidence[name])), x, y + caption)
+        canvas.paste(overlaid(small, area_px, grid, grid.evidence_colours(scene.evidence[name])), x, y + caption)
         limit = f"{evidence_limit(scene.evidence[name]):.2g}"
         ends = (f"against, −{limit}", f"for, +{limit}{scene.evidence_unit}")
         canvas.legend(EVIDENCE_COLOURS, ends, x, y + caption + len(small) + unit // 3, min(column_px, 16 * unit))
