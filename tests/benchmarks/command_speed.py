@@ -1,6 +1,6 @@
-"""Times whole commands: on one large slide, and on cohorts of many tiny ones.
+"""Times whole commands on one large slide, and measures their memory.
 
-    python -m tests.benchmarks.command_speed [--only large|memory|cohort]
+    python -m tests.benchmarks.command_speed [--only large|memory]
 
 It needs no network. The slides are made, and a tiny encoder with random weights stands in where features are needed.
 """
@@ -24,11 +24,8 @@ from tests.benchmarks.common import (
     seconds,
     start_table,
 )
-from tests.made_slides import APERIO, section, write_slide
+from tests.made_slides import APERIO
 from tests.outputs import arrays
-from wsipipe.settings import Config, TrainSettings
-from wsipipe.steps.crossval.study import gather_material, plan_study
-from wsipipe.viewer.browser import Browser
 
 LARGE_COHORT = 6
 
@@ -107,38 +104,9 @@ def time_memory(scratch, encoder):
         shutil.rmtree(out)
 
 
-def cohort_times(scratch, count, encoder):
-    folder = scratch / f"cohort-{count}"
-    drawn = [
-        write_slide(scratch / f"seed-{seed}.svs", section(720, 720, seed, margin=200)).read_bytes()
-        for seed in range(50)
-    ]
-    (folder / "slides").mkdir(parents=True)
-    for number in range(count):  # the number at its end makes each file a slide of its own
-        (folder / f"slides/{number:05d}.svs").write_bytes(drawn[number % 50] + str(number).encode())
-    (folder / "labels.csv").write_text("slide_id,label\n" + "".join(f"{n:05d},{n % 2}\n" for n in range(count)))
-    out = folder / "out"
-    place, space = ["--workspace", out], wsipipe.Workspace(out)
-    steps = {
-        "tile": ["tile", folder / "slides"],
-        "extract": ["extract", *encoder],
-        "train": ["train", "--folds", 2, "--set", "epochs=1"],
-        "predict": ["predict", folder / "slides"],
-    }
-    times = {f"`{name}`": command(*step, *place)[0] for name, step in steps.items()}
-    times |= {f"`{name}` with nothing to do": command(*step, *place)[0] for name, step in steps.items()}
-    times["`status`"] = command("status", *place)[0]
-    times["`train` up to its first step (API)"] = seconds(
-        lambda: plan_study(space, gather_material(space, TrainSettings(), Config(None)), TrainSettings(), None, None)
-    )
-    times["The viewer's list (API)"] = seconds(lambda: Browser(space, wsipipe.load_model(workspace=out)))
-    return times
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", choices=["large", "memory", "cohort"])
-    parser.add_argument("--counts", type=int, nargs="+", default=[1_000, 20_000], help="of slides in a cohort")
+    parser.add_argument("--only", choices=["large", "memory"])
     parser.add_argument("--keep", type=Path, help="work in this new folder, and keep it")
     arguments = parser.parse_args()
     print_machine()
@@ -150,11 +118,6 @@ def main():
             time_large(scratch)
         if arguments.only in (None, "memory"):
             time_memory(scratch, encoder)
-        if arguments.only in (None, "cohort"):
-            columns = [cohort_times(scratch, count, encoder) for count in arguments.counts]
-            start_table("Seconds", *(f"{count:,} tiny slides" for count in arguments.counts))
-            for name in columns[0]:
-                row(name, *(column[name] for column in columns))
 
 
 if __name__ == "__main__":
