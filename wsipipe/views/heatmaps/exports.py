@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import chain, repeat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,21 +19,25 @@ _CHANNEL_COLOURS = ("FFFF00", "00FF00", "FF0000", "00FFFF", "FF00FF", "FF8000", 
 
 def geojson(corners: np.ndarray, patch_px: int, attention: np.ndarray, measurements: Mapping[str, np.ndarray]) -> bytes:
     """One QuPath tile for each patch, coloured by the rank of its attention."""
-    table = np.column_stack(list(measurements.values())).astype(float).round(4).tolist()
-    rows = np.column_stack([corners, corners + patch_px, colours(ranks(attention), ATTENTION_COLOURS)[:, :3]]).tolist()
-    # Filling in a template is several times quicker than encoding a tree of small lists.
-    names = [msgspec.json.encode(name).decode().replace("%", "%%") for name in measurements]
+    left, top, right, bottom = map(_numerals, np.hstack([corners, corners + patch_px]).T)
+    outline = [left, top, right, top, right, bottom, left, bottom, left, top]
+    colour = map(_numerals, colours(ranks(attention), ATTENTION_COLOURS)[:, :3].T)
+    values = (_numerals(column.astype(float).round(4)) for column in measurements.values())
     template = (
-        '{"type":"Feature","geometry":{"type":"Polygon","coordinates":[[[%d,%d],[%d,%d],[%d,%d],[%d,%d],[%d,%d]]]},'
-        '"properties":{"objectType":"tile","color":[%d,%d,%d],"measurements":{'
-        + ",".join(f"{name}:%r" for name in names)
-        + "}}}"
+        b'{"type":"Feature","geometry":{"type":"Polygon","coordinates":[[[\0,\0],[\0,\0],[\0,\0],[\0,\0],[\0,\0]]]},'
+        b'"properties":{"objectType":"tile","color":[\0,\0,\0],"measurements":{'
+        + b",".join(msgspec.json.encode(name) + b":\0" for name in measurements)
+        + b"}}}"
     )
-    features = (
-        template % (left, top, right, top, right, bottom, left, bottom, left, top, *colour, *values)
-        for (left, top, right, bottom, *colour), values in zip(rows, table, strict=True)
-    )
-    return ('{"type":"FeatureCollection","features":[\n' + ",\n".join(features) + "\n]}").encode()
+    # Column by column, this is nearly twice as quick as filling in the template patch by patch.
+    first, *texts_after = map(repeat, template.split(b"\0"))
+    columns = chain.from_iterable(zip([*outline, *colour, *values], texts_after, strict=True))
+    features = map(b"".join, zip(first, *columns, strict=False))
+    return b'{"type":"FeatureCollection","features":[\n' + b",\n".join(features) + b"\n]}"
+
+
+def _numerals(values: np.ndarray) -> list[bytes]:
+    return msgspec.json.encode(values.tolist())[1:-1].split(b",")
 
 
 class _MapLevel(NamedTuple):
