@@ -58,7 +58,8 @@ def test_each_rare_lesion_leads_a_pattern_and_artefacts_are_flagged(made):
     assert table.evidence_tumor.is_monotonic_decreasing and set(kind_of[:4]) >= set(LESIONS)
     is_lesion = patches.kind.isin(LESIONS)
     assert (patches.pattern.map(kind_of) == patches.kind)[is_lesion].mean() > 0.95
-    flags = {kind: set(table.flag[kind_of == kind]) for kind in range(KINDS)}
+    is_beyond_chance = table.patches > 30
+    flags = {kind: set(table.flag[(kind_of == kind) & is_beyond_chance]) for kind in range(KINDS)}
     assert flags.pop(SITE_STAIN) == {"site B"} and flags.pop(ONE_FOLD) == {"slide b0"}
     assert set().union(*flags.values()) == {""}
 

@@ -1,5 +1,6 @@
 """A cohort's tissue patterns: clusters of patches, which are finest where a model looks."""
 
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from wsipipe.results import Maps
 SAMPLE_PATCHES = 16_384
 _COMPONENTS, _MOST_CLUSTERS, _MOST_PATTERNS = 128, 128, 24
 _LEAST_PATCHES_A_CLUSTER, _LEAST_CLUSTERS_A_PATTERN = 6, 2
-_ROUNDS = 15
+_ROUNDS, _TRIES_FOR_A_SEED = 15, 6
 _EXTREME_SHARE = 0.02
 _EVIDENCE_IN_CLUSTERING = 0.3  # more would make clusters that looks cannot tell apart
 _SHRINKAGE = 0.1  # of the clusters' shape towards a ball
@@ -78,11 +79,9 @@ def find_patterns(sample: Sample, device: torch.device) -> Patterns:
         reducer.fit(features)
     assert reducer.axes is not None
     drawn = reducer(features).cpu().numpy()
-    _, distinct, of_drawn, repeats = np.unique(
-        drawn.sum(1, float).round(6), return_index=True, return_inverse=True, return_counts=True
-    )
+    _, distinct, of_drawn = np.unique(drawn.sum(1, float).round(6), return_index=True, return_inverse=True)
     looks, evidence = drawn[distinct], _on_the_scale_of(drawn, sample.evidence[distinct])
-    clusters = _cluster(np.hstack([looks, _EVIDENCE_IN_CLUSTERING * np.nan_to_num(evidence)]), repeats)
+    clusters = _cluster(np.hstack([looks, _EVIDENCE_IN_CLUSTERING * np.nan_to_num(evidence)]), of_drawn)
     centres = _means(looks, clusters, clusters.max() + 1)
     whitening = _whitening(looks - centres[clusters])
     # A rare cluster must not take in the fringe of a common one.
@@ -108,15 +107,32 @@ def _on_the_scale_of(looks: np.ndarray, evidence: np.ndarray) -> np.ndarray:
     return (standardised * np.sqrt(looks.shape[1] / evidence.shape[1])).astype(np.float32)
 
 
-def _cluster(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Each point's cluster, by k-means."""
-    from sklearn.cluster import KMeans  # the viewer assigns patches, and must not pay for these imports
-    from threadpoolctl import threadpool_limits
+def _cluster(points: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+    """Each point's cluster, by k-means on the `drawn` ones, among which some repeat."""
+    from scipy.cluster.vq import kmeans2, vq  # scikit-learn's takes a second to import, of the command's five
 
     count = int(np.clip(len(points) // _LEAST_PATCHES_A_CLUSTER, 1, _MOST_CLUSTERS))
-    with threadpool_limits(1):  # threads would add up in any order, and give other clusters each time
-        clusters = KMeans(count, n_init=1, max_iter=_ROUNDS, random_state=0).fit_predict(points, sample_weight=weights)
-    return _without_small(clusters, points)
+    with warnings.catch_warnings(action="ignore"):  # of an empty cluster, which is dropped
+        centres, _ = kmeans2(points[drawn], _spread_seeds(points[drawn], count), _ROUNDS, minit="matrix")
+    return _without_small(vq(points, centres)[0], points)
+
+
+def _spread_seeds(points: np.ndarray, count: int) -> np.ndarray:
+    """Greedy k-means++: of a few points drawn far from the seeds so far, the best. SciPy's seeding takes 3.5 s."""
+    rng, squares = np.random.default_rng(0), np.square(points).sum(1)
+
+    def square_distances(rows: np.ndarray) -> np.ndarray:
+        return (squares[rows, None] + squares - 2 * points[rows] @ points.T).clip(1e-9)
+
+    seeds = [rng.integers(len(points))]
+    nearest = square_distances(np.array(seeds))[0]
+    while len(seeds) < count:
+        tried = rng.choice(len(points), _TRIES_FOR_A_SEED, p=nearest / nearest.sum())
+        with_each = np.minimum(nearest, square_distances(tried))
+        best = with_each.sum(1).argmin()
+        seeds.append(tried[best])
+        nearest = with_each[best]
+    return points[seeds]
 
 
 def _without_small(clusters: np.ndarray, points: np.ndarray) -> np.ndarray:
