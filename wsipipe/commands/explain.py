@@ -51,8 +51,8 @@ def explain(settings: ExplainArguments, context: Context) -> Outcome:
     outcome.lines += [f"Slides: {outcome.tally()}.", *explanation.lines]
     if missing := len(set(explanation.slide_ids) - slides.keys()):
         has_coordinates = any(file.header.has_coordinates for member in members for file in member.files)
-        remedy = "Give --slides DIR" if has_coordinates else "Import features that have coordinates"
-        outcome.lines.append(f"There are no pictures from {missing:,} of the slides. {remedy} to have them.")
+        remedy = "Give --slides DIR to have them" if has_coordinates else "Their features have no coordinates"
+        outcome.lines.append(f"There are no pictures from {missing:,} of the slides. {remedy}.")
     outcome.lines.append(f"Atlas: {folder / PAGE_FILE}")
     return outcome
 

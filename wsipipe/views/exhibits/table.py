@@ -11,7 +11,7 @@ from wsipipe.views.tables import Row, column_names, csv_text
 Entry = str | int | float | Estimate | None
 
 _COLUMNS_ON_PAPER = 12
-_LONGEST_WHOLE_WORD = 14
+_LONGEST_WHOLE_WORD, _LETTERS_ON_PAPER = 14, 100
 _P_VALUE_TITLES = {"p_value": "p", "p_holm": "p, corrected"}
 _TITLES = METRIC_TITLES | _P_VALUE_TITLES | {"slide_id": "Slide", "case_id": "Patient", "risk_cutoff": "Risk cut-off"}
 
@@ -70,6 +70,17 @@ class Table:
                 [ShownCell(self._title(name), "", kind) for name, kind in zip(columns, is_number, strict=True)],
                 *body,
             ]
+
+    @staticmethod
+    def is_crowded(panel: list[list[ShownCell]]) -> bool:
+        """Whether it fits a sheet of paper only if its words may be broken."""
+
+        def letters(cell: ShownCell) -> int:
+            longest_word = max(map(len, cell.text.split()), default=0)
+            return max(min(longest_word, _LONGEST_WHOLE_WORD), len(cell.small))
+
+        margin = 1.5
+        return sum(max(map(letters, column)) + margin for column in zip(*panel, strict=True)) > _LETTERS_ON_PAPER
 
     def _title(self, column: str) -> str:
         return self.titles.get(column, _TITLES.get(column, column.replace("_", " ").capitalize()))
