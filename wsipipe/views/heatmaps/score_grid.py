@@ -24,7 +24,7 @@ EVIDENCE_COLOURS = np.stack([np.interp(_STEPS, np.linspace(0, 255, 5), ramp) for
 
 def ranks(values: np.ndarray) -> np.ndarray:
     """From 0 to 1. Ties share their middle rank, so equal scores get one colour."""
-    # scipy.stats.rankdata would add 0.46 s of imports to a heatmap of 1.6 s.
+    # scipy.stats.rankdata would add 0.46 s of imports to a heatmap of 1.8 s.
     _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
     return ((counts.cumsum() - counts / 2) / len(values))[inverse]
 
