@@ -102,7 +102,9 @@ def test_a_removed_slide_leaves_no_result_and_no_row_and_its_file_stays(study):
     wsipipe.tile("slides", export_patches=True)
     predictions = wsipipe.predict("slides").path
     wsipipe.heatmap(["slides/s01.svs", "slides/s03.svs"], picture_px=400)
-    sources, others = snapshot("slides"), [path for path in snapshot(study.out) if "s01" not in str(path)]
+    going = ("s01", "heatmaps/abmil/index.html", ".glimpses")
+    sources = snapshot("slides")
+    others = [path for path in snapshot(study.out) if not any(part in str(path) for part in going)]
     with pytest.raises(WsipipeError, match=r"no slide 's0l'.*nothing was removed"):
         wsipipe.remove(slide=["s03", "s0l"], yes=True)
     outcome = wsipipe.remove(slide="s01.svs", yes=True)

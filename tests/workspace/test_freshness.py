@@ -164,7 +164,7 @@ def test_nothing_shows_the_results_of_a_replaced_slide(study):
     write_slide(study.slides / "s01.svs", section(seed=77))
     assert "AUC" not in status()
     assert "Changed since they were processed (1): s01" in status()
-    rows = Browser(wsipipe.Workspace(), wsipipe.load_model()).rows
+    rows = Browser(wsipipe.Workspace(), wsipipe.load_model()).listed.rows
     assert [row.slide_id for row in rows if not row.prediction] == ["s01"]
     with pytest.raises(WsipipeError, match="no features yet for 1 labelled slide: s01"):
         wsipipe.train(**QUICK_TRAINING)

@@ -21,7 +21,8 @@ def answers(path, encoder):
     predicted = wsipipe.predict(path)
     slide_id, said = predicted.lines[0].split(": ", 1)
     assert drawn.lines[0] == predicted.lines[0]
-    assert Browser(wsipipe.Workspace(), wsipipe.load_model()).describe(slide_id)["summary"] == said
+    opened = Browser(wsipipe.Workspace(), wsipipe.load_model()).describe(slide_id)
+    assert f"{opened['row'].prediction}; {opened['details'][-1]}" == said
     return table(predicted.path)[slide_id]
 
 
