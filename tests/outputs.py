@@ -20,3 +20,12 @@ def table(path):
 def cosines(first, second):
     first, second = np.asarray(first, float), np.asarray(second, float)
     return (first * second).sum(1) / np.linalg.norm(first, axis=1) / np.linalg.norm(second, axis=1)
+
+
+def as_another_tools(feature_files, folder):
+    """Copy features and coordinates to `folder`, without anything that says wsipipe made them."""
+    Path(folder).mkdir(exist_ok=True)
+    for path in feature_files:
+        stored = arrays(path)
+        with h5py.File(Path(folder, path.name), "w") as file:
+            file.update({name: stored[name] for name in ("features", "coords")})

@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import h5py
 import pytest
 import shapely
 import torch
@@ -16,7 +15,7 @@ from click.testing import CliRunner
 
 from tests.conftest import lesion_of
 from tests.made_slides import section, write_slide
-from tests.outputs import arrays, table
+from tests.outputs import as_another_tools, table
 from wsipipe.cli.main import main
 from wsipipe.encoders import loading
 from wsipipe.encoders.catalog import encoder_recipe
@@ -60,13 +59,10 @@ def readers_folder(study, encoder, monkeypatch):
         write_slide(Path(f"external/e{number}.svs"), section(seed=30 + number, lesion=lesion_of(number)))
     Path("external.csv").write_text("slide_id,label\ne0,normal\ne1,tumor")
     Path("mpp.csv").write_text("slide_id,mpp\ns00,0.46")
-    for folder in ("annotations", "regions", "old-features"):
-        Path(folder).mkdir()
     for folder in ("annotations", "regions"):
+        Path(folder).mkdir()
         Path(folder, "s01.geojson").write_text(shapely.to_geojson(shapely.box(256, 256, 768, 768)))
-    for path in study.features.glob("*.h5"):
-        with h5py.File(Path("old-features", path.name), "w") as file:
-            file.update({name: arrays(path)[name] for name in ("features", "coords")})
+    as_another_tools(study.features.glob("*.h5"), "old-features")
     shutil.rmtree(study.out)
 
 

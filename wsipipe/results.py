@@ -348,6 +348,11 @@ class Evaluation(Struct, frozen=True):
         named = {"slide": self.by_slide, "patient": self.by_patient}
         return {unit: metric_set for unit, metric_set in named.items() if metric_set}
 
+    @property
+    def by_bag(self) -> MetricSet:
+        """The metrics of what the model scored: slides, or patients where their slides were pooled."""
+        return next(iter(self.by_unit.values()))
+
 
 class Comparison(Struct, frozen=True):
     """This model's main metric minus that of `other`, on the same folds."""

@@ -16,7 +16,7 @@ from click.testing import CliRunner
 
 import wsipipe
 from tests.made_slides import JPEG_2000, section, write_slide
-from tests.outputs import arrays, table
+from tests.outputs import arrays, as_another_tools, table
 from wsipipe.cli.main import main
 from wsipipe.encoders import engine
 from wsipipe.steps.crossval import folds
@@ -45,10 +45,7 @@ def inputs(study, encoder):
     lines = ["slide_id,case_id,label,kind,months,dead,lost,site,split", *rows]
     Path("split.csv").write_text("\n".join(lines))
     Path("more.csv").write_text("\n".join(line.rpartition(",")[0] for line in lines))
-    for path in study.features.glob("*.h5"):
-        Path("bags").mkdir(exist_ok=True)
-        with h5py.File(Path("bags", path.name), "w") as file:
-            file.update({name: arrays(path)[name] for name in ("features", "coords")})
+    as_another_tools(study.features.glob("*.h5"), "bags")
     return study
 
 

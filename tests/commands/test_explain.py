@@ -11,7 +11,7 @@ import pytest
 import wsipipe
 from tests.conftest import QUICK_TRAINING, lesion_of
 from tests.made_slides import section, write_slide
-from tests.outputs import arrays
+from tests.outputs import arrays, as_another_tools
 from wsipipe import WsipipeError
 from wsipipe.workspace.bag_files import BagFiles
 
@@ -162,10 +162,7 @@ def test_the_strongest_pattern_of_slides_is_their_lesion_and_imports_get_picture
         assert x <= patch.x < x + side and y <= patch.y < y + side
     assert (folder / "index.html").read_text().count("data:image/jpeg") == len(shown)
 
-    Path("bags").mkdir()
-    for path in study.features.glob("*.h5"):
-        with h5py.File(Path("bags", path.name), "w") as file:
-            file.update({name: arrays(path)[name] for name in ("features", "coords")})
+    as_another_tools(study.features.glob("*.h5"), "bags")
     wsipipe.import_features("bags", workspace="w")
     wsipipe.train(workspace="w", labels="labels.csv", model="linear", folds=2)
     assert "data:image/jpeg" not in (wsipipe.explain(workspace="w").path / "index.html").read_text()

@@ -3,7 +3,6 @@ import io
 import uuid
 from pathlib import Path
 
-import h5py
 import numpy as np
 import tifffile
 from PIL import Image
@@ -11,7 +10,7 @@ from PIL import Image
 import wsipipe
 from tests.conftest import QUICK_TRAINING
 from tests.made_slides import damage_tiles, section, write_slide
-from tests.outputs import arrays, cosines, table
+from tests.outputs import arrays, as_another_tools, cosines, table
 from wsipipe.viewer import alike
 from wsipipe.viewer.browser import Browser
 from wsipipe.viewer.server import create_app
@@ -126,10 +125,7 @@ def test_an_open_slide_agrees_with_the_list_and_gives_the_rule(study, encoder):
 
 
 def test_imported_features_can_be_browsed_without_a_model(study, monkeypatch):
-    Path("bags").mkdir()
-    for path in study.features.glob("*.h5"):
-        with h5py.File(Path("bags", path.name), "w") as file:
-            file.update({name: arrays(path)[name] for name in ("features", "coords")})
+    as_another_tools(study.features.glob("*.h5"), "bags")
     wsipipe.import_features("bags", workspace="w")
     assert "--slides DIR" in client("w", has_model=False).get("/slide?slide=s01").json["problem"]
     monkeypatch.setattr("waitress.server.BaseWSGIServer.run", lambda _: None)

@@ -42,9 +42,7 @@ def export(
         raise WsipipeError(f"--to {folder} is not empty, and what it holds would be released too. Name a new folder.")
     else:
         with atomic(folder.resolve()) as new:
-            write_release(
-                source.folder, card, source.findings, source.evaluation, name_as_text(folder.resolve().name), new
-            )
+            write_release(source, public, name_as_text(folder.resolve().name), new)
         lines = [f"Exported {source.name} to {folder}. It names no slide or patient."]
     encoder, licence = encoder_and_licence(card)
     lines.append(f"The licence of {encoder or 'the encoder'} may bind this model too: {licence or 'look it up'}")

@@ -132,9 +132,7 @@ def _with_covariates(model: Model, subjects: list[Subject], sheet: Path | None, 
 
 def _score(scoring: Scoring, subject: Subject, folder: Path, outcome: Outcome) -> Prediction:
     earlier = subject.earlier
-    fresh = (
-        earlier if earlier and (earlier.key, earlier.covariates) == (scoring.key(subject), subject.covariates) else None
-    )
+    fresh = earlier if earlier and scoring.is_current(earlier, subject) else None
     prediction = replace(fresh, labelled=subject.labelled) if fresh else scoring.predict(subject)
     if prediction != earlier:
         write_json(prediction_path(folder, subject.slide_id), prediction)

@@ -14,7 +14,6 @@ from wsipipe.mil.options import InputOptions
 from wsipipe.mil.seeding import seeded
 from wsipipe.results import Maps
 
-SAMPLE_PATCHES = 16_384
 _COMPONENTS, _MOST_CLUSTERS, _MOST_PATTERNS = 128, 128, 24
 _LEAST_PATCHES_A_CLUSTER, _LEAST_CLUSTERS_A_PATTERN = 6, 2
 _ROUNDS, _TRIES_FOR_A_SEED = 15, 6

@@ -21,11 +21,11 @@ from wsipipe.steps.annotation_files import AnnotationFolder
 from wsipipe.steps.context import existing
 from wsipipe.user_files import Watchdog, regular_file_status
 from wsipipe.workspace.batch import for_each_slide
-from wsipipe.workspace.features import FeatureSet
 from wsipipe.workspace.files import write_bytes
 from wsipipe.workspace.freshness import KnownSlide, forget_scores, guarded_locate, reconciled, stamp_all
 from wsipipe.workspace.given_ids import GivenIds
 from wsipipe.workspace.hashes import remembered_hash
+from wsipipe.workspace.inventory import Inventory
 from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.outcome import Outcome
 from wsipipe.workspace.records import VARIANT_SUFFIX, SlideRecord, path_hints, read_record, read_records, write_record
@@ -227,8 +227,7 @@ def no_slide_there(folder: PathLike) -> WsipipeError:
 def find_slides_to_show(workspace: Workspace, folder: PathLike, outcome: Outcome) -> None:
     """As `relocate`, and also take in the slides of imported features, which have no record yet."""
     count = relocate(workspace, folder)
-    sets = (FeatureSet(workspace, file.recipe) for file in workspace.feature_sets().values())
-    if imported := {name for features in sets if features.is_imported for name in features.imported(verify=False)}:
+    if imported := set(Inventory(workspace).imported_ids()):
         found, _ = find_slides([existing(folder, "--slides", folder=True)])
         with_features = [file for file in found if file.slide_id in imported]
         count += len(Intake(workspace, ScoreSettings()).take_in(with_features, outcome))

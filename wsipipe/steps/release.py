@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from wsipipe.encoders.catalog import ENCODERS, catalog_name
 from wsipipe.errors import DamagedModelError
 from wsipipe.recipes import ImportedRecipe, digest
-from wsipipe.results import Cohort, Details, Evaluation, Fold, HeldOut, Plan, counted
+from wsipipe.results import Cohort, Details, Fold, HeldOut, Plan, counted
+from wsipipe.steps.inference.model import Model
 from wsipipe.steps.reports import methods
 from wsipipe.views.model_card import render_model_card
 from wsipipe.workspace.files import write_bytes, write_json
@@ -70,20 +71,18 @@ def _anonymous_result(result: FoldResult, key: str) -> FoldResult:
     )
 
 
-def write_release(
-    source: Path, card: ModelCard, metrics: Metrics, evaluation: Evaluation, name: str, folder: Path
-) -> None:
-    """Write the export of the model in `source` to `folder`."""
-    public = anonymous_card(card)
+def write_release(model: Model, public: ModelCard, name: str, folder: Path) -> None:
+    """Write the export of `model`, whose `anonymous_card` is `public`, to `folder`."""
+    source, metrics = model.folder, model.findings
     for index, result in enumerate(public.results):
-        if (stored := read_fold(fold_path(source, index), card.key)) is None:
+        if (stored := read_fold(fold_path(source, index), model.card.key)) is None:
             raise DamagedModelError(f"{fold_path(source, index)} is damaged. Repeat the model's `wsipipe train`.")
         write_fold(fold_path(folder, index), stored[0], result)
     write_bytes(folder / NOVELTY_FILE, (source / NOVELTY_FILE).read_bytes())
     # Curves and errors show single patients, and sites and subgroups may be as small.
     figures = Metrics(
         splits=public.plan.description,
-        evaluation=replace(evaluation, details=Details()),
+        evaluation=replace(model.evaluation, details=Details()),
         site_audit=None,
         comparisons=[],
         parts=metrics.parts,

@@ -7,7 +7,7 @@ from wsipipe.mil.config import TRAINING_VERSION
 from wsipipe.recipes import AnyFeatureRecipe
 from wsipipe.results import counted
 from wsipipe.steps.inference.attribution import Attribution
-from wsipipe.steps.inference.current import still_current
+from wsipipe.steps.inference.current import current_heatmaps, still_current
 from wsipipe.steps.inference.model import Model
 from wsipipe.steps.patches.tiler import slide_row
 from wsipipe.steps.selection import extract_command
@@ -20,7 +20,7 @@ from wsipipe.workspace.layout import RecipeFile, Workspace
 from wsipipe.workspace.migrations import counted_prior_twice, training_version_of
 from wsipipe.workspace.models import ModelCard, damaged_files, files_of
 from wsipipe.workspace.outcome import Outcome
-from wsipipe.workspace.predictions import read_drawn, read_predictions
+from wsipipe.workspace.predictions import read_predictions
 from wsipipe.workspace.result_folder import grid_results
 
 
@@ -107,8 +107,7 @@ class Survey:
         self.current_models.append(name)
         is_older = training_version_of(model.card) < TRAINING_VERSION
         attribution = Attribution(self.space, model.card)
-        drawn = [header.prediction for header in read_drawn(self.space.heatmaps_folder(name))]
-        heatmaps = still_current(drawn, attribution, self.inventory)
+        heatmaps = current_heatmaps(self.space.heatmaps_folder(name), attribution, self.inventory)
         predictions = still_current(read_predictions(self.space.predictions_folder(name)), attribution, self.inventory)
         return (
             f"{figure} on {counted(len(model.card.cohort.slide_ids), 'slide')}; "

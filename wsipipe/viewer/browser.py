@@ -20,13 +20,11 @@ from wsipipe.viewer.slides import TILE_PX, NotFoundError, Slides
 from wsipipe.viewer.tissue_patterns import TissuePatterns
 from wsipipe.views.exhibits.palette import PATTERN_COLOURS
 from wsipipe.views.heatmaps.score_grid import ScoreGrid, evidence_limit, score_grid, top_rows
-from wsipipe.views.thumbnails import PATCH_PX, jpeg
 from wsipipe.views.verdict import evidence_names
-from wsipipe.workspace.arrays import read_arrays
 from wsipipe.workspace.explanations import read_explanation
 from wsipipe.workspace.inventory import Inventory
 from wsipipe.workspace.layout import Workspace
-from wsipipe.workspace.predictions import heatmap_results
+from wsipipe.workspace.predictions import heatmap_results, read_maps
 
 _KEPT_MAPS = 6
 
@@ -79,12 +77,8 @@ class Browser:
         coords, patch_px = patches_on(known.record, slide, subject.file)
         header = heatmaps.header(slide_id)
         if header and header.prediction.key == scoring.key(subject) and heatmaps.is_intact(slide_id, header):
-            stored = read_arrays(heatmaps.path(slide_id), "coords", "attention", "evidence", header=header)
-            coords, prediction, maps = (
-                stored["coords"],
-                header.prediction,
-                Maps(stored["attention"], stored["evidence"]),
-            )
+            coords, maps = read_maps(heatmaps.path(slide_id), header)
+            prediction = header.prediction
         else:
             prediction, maps = scoring.explain(subject)
         self.listed.complete(slide_id, prediction)
@@ -151,10 +145,7 @@ class Browser:
     def top_patch(self, slide_id: str, rank: int) -> bytes:
         """A JPEG of one of the most attended patches, counting from 0."""
         heatmap = self._heatmap(slide_id)
-        corner = heatmap.top_corners[rank : rank + 1]
-        if not len(corner):
-            raise NotFoundError("There is no such patch.")
-        return jpeg(self.slides.open(slide_id).read_patches(corner, heatmap.patch_px, PATCH_PX, threads=1)[0])
+        return self.slides.patch_among(slide_id, heatmap.top_corners, heatmap.patch_px, rank)
 
     def mark(self, draft: Draft) -> None:
         """Store what was said of a listed slide."""

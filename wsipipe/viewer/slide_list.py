@@ -17,9 +17,7 @@ class SlideList:
 
     def __init__(self, model: Model | None, inventory: Inventory) -> None:
         self._model = model
-        sets = [inventory.feature_set(name) for name in inventory.recipes]
-        imported = (name for features in sets if features.is_imported for name in features.imported(verify=False))
-        self._rows = {slide_id: Standing(slide_id) for slide_id in (*inventory.records, *imported)}
+        self._rows = {slide_id: Standing(slide_id) for slide_id in (*inventory.records, *inventory.imported_ids())}
         self._scores: dict[str, tuple[Score, str]] = {}
         # By slide id: the feature set of its stored prediction
         self.feature_sets: dict[str, str] = {}

@@ -97,9 +97,13 @@ class Slides:
     def patch(self, slide_id: str, row: int) -> bytes:
         """A JPEG of the patch in this row of its features."""
         grid = self.grid(slide_id)
-        if row >= len(grid.coords):
+        return self.patch_among(slide_id, grid.coords, grid.patch_px, row)
+
+    def patch_among(self, slide_id: str, corners: np.ndarray, patch_px: int, row: int) -> bytes:
+        """A JPEG of the patch in this row of `corners`."""
+        if row >= len(corners):
             raise NotFoundError("There is no such patch.")
-        return jpeg(self.open(slide_id).read_patches(grid.coords[row], grid.patch_px, PATCH_PX, threads=1)[0])
+        return jpeg(self.open(slide_id).read_patches(corners[row], patch_px, PATCH_PX, threads=1)[0])
 
     def box(self, slide_id: str, corner: np.ndarray, side_px: int) -> list[int]:
         """x, y, width and height on the page, whose origin is the corner of the scanned area."""

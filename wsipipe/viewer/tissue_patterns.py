@@ -20,6 +20,8 @@ class TissuePatterns:
         self._arrays = safetensors.numpy.load_file(folder / PATTERNS_FILE)
         self._counts = self._arrays.pop("counts")
         self._stored = SlidePatterns(folder, explanation.patterns_hash)
+        # Each click and overlay asks about the open slide again.
+        self._last_assigned: tuple[FeatureFile, np.ndarray] | None = None
 
     def stored(self, slide_id: str, file: FeatureFile) -> np.ndarray | None:
         """[N], for a slide of the atlas."""
@@ -31,6 +33,12 @@ class TissuePatterns:
         """[N], for any slide with the model's features."""
         if (stored := self.stored(slide_id, file)) is not None:
             return stored
+        last = self._last_assigned
+        if last is None or last[0] != file:
+            last = self._last_assigned = file, self._assign(file)
+        return last[1]
+
+    def _assign(self, file: FeatureFile) -> np.ndarray:
         import torch
 
         from wsipipe.mil.patterns import Patterns

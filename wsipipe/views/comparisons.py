@@ -41,7 +41,7 @@ def models_table(models: Sequence[ComparedModel]) -> Table:
     """A row for each model."""
     rows: list[dict[str, Entry]] = []
     for model in models:
-        metrics = next(iter(model.evaluation.by_unit.values())).metrics
+        metrics = model.evaluation.by_bag.metrics
         leading = dict(list(metrics.items())[:_METRICS_SHOWN])
         rows.append(
             {"model": model.name, **leading, "network": model.network, "inputs": model.inputs, "folds": model.folds}

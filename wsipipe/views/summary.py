@@ -57,8 +57,8 @@ def exclusion_lines(cohort: Cohort) -> list[str]:
 
 def main_figure(evaluation: Evaluation) -> str:
     """The task's main metric with its interval: by slide, or by patient where slides were pooled."""
-    metric, metric_set = MAIN_METRIC[evaluation.target.task], next(iter(evaluation.by_unit.values()))
-    return f"{METRIC_TITLES[metric]} {metric_set.metrics[metric]}"
+    metric = MAIN_METRIC[evaluation.target.task]
+    return f"{METRIC_TITLES[metric]} {evaluation.by_bag.metrics[metric]}"
 
 
 def summary_lines(evaluation: Evaluation) -> list[str]:

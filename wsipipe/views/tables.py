@@ -3,9 +3,9 @@
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from wsipipe.results import Cohort, HeldOut, LabelledBag, Plan, Target, decide
+from wsipipe.results import Cohort, Exclusion, HeldOut, LabelledBag, Plan, Target, decide
 
 Cell = str | float | None
 Row = dict[str, Cell]
@@ -106,8 +106,12 @@ def split_rows(cohort: Cohort, plan: Plan) -> list[Row]:
 
 def exclusions_csv(cohort: Cohort) -> str:
     """One row for each slide or row of the sheet that was left out."""
-    rows = [{"id": left.name, "reason": left.reason, "detail": left.detail} for left in cohort.exclusions]
-    return csv_text(rows) if rows else "id,reason,detail\n"
+    return csv_text(exclusion_rows(cohort.exclusions)) if cohort.exclusions else "id,reason,detail\n"
+
+
+def exclusion_rows(exclusions: Iterable[Exclusion]) -> list[dict[str, str]]:
+    """In the order given."""
+    return [{"id": left.name, "reason": left.reason, "detail": left.detail} for left in exclusions]
 
 
 def _slide_rows(bag: LabelledBag, repeat: int | None, fold: int | None) -> list[Row]:

@@ -10,9 +10,8 @@ PATCH_PX = 192
 
 def jpeg(pixels: np.ndarray, quality: int = 85) -> bytes:
     """Of RGB pixels."""
-    return cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), (cv2.IMWRITE_JPEG_QUALITY, quality))[
-        1
-    ].tobytes()
+    _, encoded = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), (cv2.IMWRITE_JPEG_QUALITY, quality))
+    return encoded.tobytes()
 
 
 def embedded(picture: bytes) -> str:

@@ -49,6 +49,11 @@ class Inventory:
             self._sets[name] = FeatureSet(self.space, self.recipes[name])
         return self._sets[name]
 
+    def imported_ids(self) -> list[str]:
+        """The slides of every imported set, which need have no record."""
+        sets = map(self.feature_set, self.recipes)
+        return [name for features in sets if features.is_imported for name in features.imported(verify=False)]
+
     def features_of(self, set_name: str, slide_id: str) -> tuple[str, str]:
         """The key that the slide's features would have now, and its fingerprint. Both are empty if it is gone."""
         if set_name not in self.recipes:

@@ -4,10 +4,12 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from wsipipe.names import file_name
 from wsipipe.recipes import digest
-from wsipipe.results import LabelledBag, Score, Value
-from wsipipe.workspace.arrays import Header
+from wsipipe.results import LabelledBag, Maps, Score, Value
+from wsipipe.workspace.arrays import Header, read_arrays
 from wsipipe.workspace.files import Stored, read_json, stems
 from wsipipe.workspace.result_folder import ResultFolder
 
@@ -72,3 +74,9 @@ def read_predictions(folder: Path, leave_out: Collection[str] = ()) -> list[Pred
 def read_drawn(folder: Path) -> list[HeatmapHeader]:
     """The headers in a folder of heatmaps. Some may be out of date."""
     return list(filter(None, map(heatmap_results(folder).header, stems(folder, ".h5"))))
+
+
+def read_maps(path: Path, header: HeatmapHeader) -> tuple[np.ndarray, Maps]:
+    """A stored heatmap's corners [N, 2] and maps."""
+    stored = read_arrays(path, "coords", "attention", "evidence", header=header)
+    return stored["coords"], Maps(stored["attention"], stored["evidence"])

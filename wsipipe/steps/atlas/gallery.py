@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wsipipe.slides.slide import open_slide
 from wsipipe.steps.atlas.tally import SlideTally
 from wsipipe.steps.inference.placement import patches_on
 from wsipipe.views.atlas.contents import Patch
@@ -90,7 +89,7 @@ def find_scanners(slides: Iterable[KnownSlide], threads: int, outcome: Outcome) 
 
     def describe(known: KnownSlide) -> tuple[str, str]:
         # The slides of imported features have never been opened.
-        record = known.record if known.record.facts else examined(known.record, open_slide(known.path))
+        record = known.record if known.record.facts else examined(known.record, known.open())
         assert record.facts
         make, mpp = record.facts.scanner, record.resolution[0]
         return make, f"{make} at {mpp:.2g} µm/px" if mpp else make

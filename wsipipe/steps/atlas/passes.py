@@ -10,8 +10,8 @@ import torch
 
 from wsipipe.errors import WsipipeError
 from wsipipe.mil.config import resolve
-from wsipipe.mil.memory import working_bytes
-from wsipipe.mil.patterns import SAMPLE_PATCHES, Patterns, Sample, draw_rows
+from wsipipe.mil.memory import SAMPLE_PATCHES, working_bytes
+from wsipipe.mil.patterns import Patterns, Sample, draw_rows
 from wsipipe.progress import Progress
 from wsipipe.resources import run_ahead
 from wsipipe.results import Maps

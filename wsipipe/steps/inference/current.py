@@ -1,11 +1,12 @@
 """Which stored predictions still hold."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from wsipipe.recipes import ImportedRecipe
 from wsipipe.steps.inference.attribution import Attribution
 from wsipipe.workspace.inventory import Inventory
-from wsipipe.workspace.predictions import Prediction, prediction_key
+from wsipipe.workspace.predictions import HeatmapHeader, Prediction, prediction_key, read_drawn
 from wsipipe.workspace.records import without_id_suffix
 
 
@@ -33,3 +34,10 @@ def still_current(
         return prediction.model_key == card.key and any(would_repeat(prediction, name) for name in set_names)
 
     return list(filter(is_current, predictions))
+
+
+def current_heatmaps(folder: Path, attribution: Attribution, inventory: Inventory) -> dict[str, HeatmapHeader]:
+    """By slide id: the headers in a folder of heatmaps whose predictions are `still_current`."""
+    drawn = {header.prediction.slide_id: header for header in read_drawn(folder)}
+    current = still_current((header.prediction for header in drawn.values()), attribution, inventory)
+    return {prediction.slide_id: drawn[prediction.slide_id] for prediction in current}

@@ -82,16 +82,19 @@ class Ensemble:
         """As `predict`, with the mean of the folds' maps."""
         bag = self._on_device(features)
         with torch_threads(self._threads):
-            outputs, attention, evidence = zip(*(explain(self._networks[fold], bag) for fold in folds), strict=True)
-            return self._score(bag, outputs, folds, covariates), Maps(np.mean(attention, 0), np.mean(evidence, 0))
+            outputs, maps = self._outputs_and_maps(bag, folds)
+            return self._score(bag, outputs, folds, covariates), maps
 
     def maps(self, features: np.ndarray, folds: list[int]) -> Maps:
         """Those of `explain`, without the work of a score."""
-        bag = self._on_device(features)
-        _, attention, evidence = zip(*(explain(self._networks[fold], bag) for fold in folds), strict=True)
-        if not np.isfinite(evidence).all():
+        _, maps = self._outputs_and_maps(self._on_device(features), folds)
+        if not np.isfinite(maps.evidence).all():
             raise SlideError(_NOT_FINITE)
-        return Maps(np.mean(attention, 0), np.mean(evidence, 0))
+        return maps
+
+    def _outputs_and_maps(self, bag: torch.Tensor, folds: list[int]) -> tuple[Sequence[np.ndarray], Maps]:
+        outputs, attention, evidence = zip(*(explain(self._networks[fold], bag) for fold in folds), strict=True)
+        return outputs, Maps(np.mean(attention, 0), np.mean(evidence, 0))
 
     def _on_device(self, features: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(np.require(features, requirements=["C", "W"])).to(self._device)

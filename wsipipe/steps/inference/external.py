@@ -123,7 +123,7 @@ def _split_by_progress(
     scored, missing = {}, dict(failed)
     for subject in subjects:
         prediction = by_id.get(subject.slide_id)
-        if prediction and (prediction.key, prediction.covariates) == (scoring.key(subject), subject.covariates):
+        if prediction and scoring.is_current(prediction, subject):
             scored[subject.name] = subject, prediction.score
         else:
             missing[subject.name] = failed.get(subject.slide_id, "failed or unfinished in another shard")

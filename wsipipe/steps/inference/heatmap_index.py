@@ -11,7 +11,7 @@ from wsipipe.recipes import digest
 from wsipipe.results import Maps, Target, decide
 from wsipipe.slides.overview import read_region
 from wsipipe.slides.slide import Slide
-from wsipipe.steps.inference.current import still_current
+from wsipipe.steps.inference.current import current_heatmaps
 from wsipipe.steps.inference.scoring import Scoring
 from wsipipe.steps.inference.standings import Standings
 from wsipipe.views.heatmaps.index import MOST_PICTURED, BestPatch, Glimpse, IndexEntry, index_page
@@ -19,11 +19,10 @@ from wsipipe.views.heatmaps.picture import overlaid
 from wsipipe.views.heatmaps.score_grid import score_grid, top_rows
 from wsipipe.views.thumbnails import jpeg
 from wsipipe.views.verdict import evidence_names, score_details
-from wsipipe.workspace.arrays import read_arrays
 from wsipipe.workspace.files import remove, write_bytes
 from wsipipe.workspace.freshness import KnownSlide
 from wsipipe.workspace.inventory import Inventory
-from wsipipe.workspace.predictions import GLIMPSES_FOLDER, INDEX_FILE, HeatmapHeader, Prediction, read_drawn
+from wsipipe.workspace.predictions import GLIMPSES_FOLDER, INDEX_FILE, HeatmapHeader, Prediction, read_maps
 from wsipipe.workspace.result_folder import ResultFolder
 
 _PREVIEW_PX, _PATCH_PX, _BEST_PATCHES = 260, 144, 6
@@ -32,9 +31,9 @@ _PREVIEW_PX, _PATCH_PX, _BEST_PATCHES = 260, 144, 6
 def write_index(scoring: Scoring, results: ResultFolder[HeatmapHeader], threads: int) -> None:
     """Of every heatmap in the folder that is current, whichever call or shard drew it."""
     model, inventory, standings = scoring.model, scoring.inventory(), Standings(scoring.model.card)
-    drawn = {header.prediction.slide_id: header for header in read_drawn(results.folder)}
-    current = still_current([header.prediction for header in drawn.values()], scoring.attribution, inventory)
-    unsorted = (standings.of(one.slide_id, one.score, one.labelled) for one in current)
+    drawn = current_heatmaps(results.folder, scoring.attribution, inventory)
+    predictions = (header.prediction for header in drawn.values())
+    unsorted = (standings.of(one.slide_id, one.score, one.labelled) for one in predictions)
     listed = sorted(unsorted, key=lambda standing: standing.urgency)
     pictured = [drawn[standing.slide_id] for standing in listed[:MOST_PICTURED]]
     glimpses = _glimpses(model.target, inventory, results, pictured, threads)
@@ -63,10 +62,9 @@ def _glimpses(
         with suppress(FileNotFoundError, msgspec.DecodeError):
             return msgspec.msgpack.decode(paths[slide_id].read_bytes(), type=Glimpse)
         try:
-            stored = read_arrays(results.path(slide_id), "coords", "attention", "evidence", header=header)
+            coords, maps = read_maps(results.path(slide_id), header)
             with KnownSlide(inventory.space, records[slide_id]).open() as slide:
-                maps = Maps(stored["attention"], stored["evidence"])
-                glimpse = _make_glimpse(target, header, slide, stored["coords"], maps)
+                glimpse = _make_glimpse(target, header, slide, coords, maps)
         except (SlideError, KeyError):  # a slide that has gone since it was drawn is listed without pictures
             return None
         write_bytes(paths[slide_id], msgspec.msgpack.encode(glimpse))

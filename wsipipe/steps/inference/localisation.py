@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 from wsipipe.results import Maps, counted, format_number
 from wsipipe.slides.tissue.regions import covered_share
 from wsipipe.stats.metrics import binary_auc
-from wsipipe.steps.inference.current import still_current
+from wsipipe.steps.inference.current import current_heatmaps
 from wsipipe.steps.inference.placement import Placement
 from wsipipe.steps.inference.scoring import Scoring
 from wsipipe.views.tables import csv_text
 from wsipipe.workspace.files import write_bytes
 from wsipipe.workspace.outcome import Outcome
-from wsipipe.workspace.predictions import LOCALISATION_FILE, HeatmapHeader, read_drawn
+from wsipipe.workspace.predictions import LOCALISATION_FILE, HeatmapHeader
 from wsipipe.workspace.result_folder import ResultFolder
 
 if TYPE_CHECKING:
@@ -27,16 +27,15 @@ def write_localisation(scoring: Scoring, results: ResultFolder[HeatmapHeader]) -
     """Write the table of AUCs and the FROC curve, for the heatmaps that are current. Return the curve's summary."""
     from wsipipe.steps.inference.detections import write_froc  # shapely is slow to import
 
-    drawn = {header.prediction.slide_id: header for header in read_drawn(results.folder)}
-    judged = [header.prediction for header in drawn.values() if header.localisation or header.lesion_count is not None]
-    current = [drawn[one.slide_id] for one in still_current(judged, scoring.attribution, scoring.inventory())]
+    drawn = current_heatmaps(results.folder, scoring.attribution, scoring.inventory())
+    judged = [header for header in drawn.values() if header.localisation or header.lesion_count is not None]
     rows = [
         {"slide_id": header.prediction.slide_id, **{f"{name}_auc": auc for name, auc in header.localisation.items()}}
-        for header in current
+        for header in judged
         if header.localisation
     ]
     write_bytes(results.folder / LOCALISATION_FILE, csv_text(rows).encode())
-    return write_froc(results, current)
+    return write_froc(results, judged)
 
 
 def describe_localisation(headers: list[HeatmapHeader], table: Path, outcome: Outcome) -> None:

@@ -204,6 +204,10 @@ class Scoring:
         folds, basis, _ = self.scorers(subject)
         return prediction_key(self.model.card.key, folds, basis, [file.header.key for file in subject.files])
 
+    def is_current(self, prediction: Prediction, subject: Subject) -> bool:
+        """Whether scoring the slide now would start from what `prediction` did."""
+        return (prediction.key, prediction.covariates) == (self.key(subject), subject.covariates)
+
     def predict(self, subject: Subject) -> Prediction:
         """Score the slide, or its patient's pooled slides, by the folds that may."""
         score = self.model.predict(BagFiles([subject.files]).read(0), self.scorers(subject).folds, subject.covariates)

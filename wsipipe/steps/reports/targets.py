@@ -41,7 +41,7 @@ def _row(card: ModelCard, metrics: Metrics, shown: list[str]) -> dict[str, Entry
     row: dict[str, Entry] = {"target": target.column, "patients": counts[-1].patients}
     if target.is_binary:
         row |= {"positive_class": target.classes[1], "positive_patients": counts[1].patients}
-    estimates = next(iter(metrics.evaluation.by_unit.values())).metrics
+    estimates = metrics.evaluation.by_bag.metrics
     row |= {metric: estimates[metric] for metric in shown}
     return row | {part.name: part.estimate for part in metrics.parts if part.name == "linear"}
 

@@ -8,6 +8,7 @@ from wsipipe.results import METRIC_TITLES, CohortCount, SiteAudit, counted
 from wsipipe.views.exhibits.table import Entry, Table
 from wsipipe.views.reports.contents import Report
 from wsipipe.views.summary import hazard_title
+from wsipipe.views.tables import exclusion_rows
 
 _EXCLUSIONS_SHOWN = 30
 _SUBGROUP_METRICS = {
@@ -202,9 +203,10 @@ def exclusions_table(report: Report) -> Table:
     """The rarest reason first, so that a short list shows every kind."""
     counts = Counter(left.reason for left in report.cohort.exclusions)
     exclusions = sorted(report.cohort.exclusions, key=lambda left: (counts[left.reason], left.reason))
-    rows = [{"id": left.name, "reason": left.reason, "detail": left.detail} for left in exclusions]
     note = "; ".join(f"{reason}: {count:,}" for reason, count in counts.items())
-    return Table("left_out", "Left out", rows, f"In all, {note}.", most_rows_shown=_EXCLUSIONS_SHOWN)
+    return Table(
+        "left_out", "Left out", exclusion_rows(exclusions), f"In all, {note}.", most_rows_shown=_EXCLUSIONS_SHOWN
+    )
 
 
 def mistakes_table(report: Report) -> Table:
