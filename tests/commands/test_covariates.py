@@ -91,13 +91,13 @@ def test_hazard_ratios_match_lifelines_and_the_cutoff_is_the_training_patients_m
         table.loc[table.fold == fold, "filled"] = table.age.fillna(train.age.median())
     patients = (
         table.assign(male=table.sex == "male")
-        .groupby("case_id")[["time", "event", "slide_risk", "filled", "male"]]
+        .groupby("case_id")[["time", "event", "slide_risk", "filled", "male", "fold"]]
         .mean()
     )
     patients["slide_risk"] /= patients.slide_risk.std()
     found = model.hazard_ratios.query("source == 'slide' and contrast == 'per SD of risk'").set_index("is_adjusted")
     for is_adjusted, data in {False: patients.drop(columns=["filled", "male"]), True: patients}.items():
-        expected = CoxPHFitter().fit(data, "time", "event").summary.loc["slide_risk"]
+        expected = CoxPHFitter().fit(data, "time", "event", strata="fold").summary.loc["slide_risk"]
         columns = ["exp(coef)", "exp(coef) lower 95%", "exp(coef) upper 95%"]
         assert list(found.loc[is_adjusted, ["value", "low", "high"]]) == pytest.approx(
             list(expected[columns]), rel=1e-3

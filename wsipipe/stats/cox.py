@@ -1,5 +1,6 @@
-"""Cox regression on a few terms, with Efron's rule for ties and standard errors."""
+"""Cox regression on a few terms, with strata, Efron's rule for ties and standard errors."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -48,16 +49,23 @@ class _Likelihood:
         return risk[event].sum() - np.log(totals).sum(), terms.T @ (event - expected), information
 
 
-def fit_cox(terms: np.ndarray, time: np.ndarray, event: np.ndarray) -> CoxFit:
-    """`terms` is [rows, terms], and `event` a mask."""
+def fit_cox(terms: np.ndarray, time: np.ndarray, event: np.ndarray, strata: Sequence[np.ndarray]) -> CoxFit:
+    """`terms` is [rows, terms], and `event` a mask with some event. Rows are compared only within their stratum."""
     spread = np.where(terms.std(0) > 0, terms.std(0), 1)
-    likelihood, coefficients = _Likelihood((terms - terms.mean(0)) / spread, time, event), np.zeros(terms.shape[1])
-    value, gradient, information = likelihood.at(coefficients)
+    scaled = (terms - terms.mean(0)) / spread
+    likelihoods = [_Likelihood(scaled[rows], time[rows], event[rows]) for rows in strata if event[rows].any()]
+
+    def likelihood_at(coefficients: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        values, gradients, informations = zip(*(one.at(coefficients) for one in likelihoods), strict=True)
+        return sum(values), np.sum(gradients, 0), np.sum(informations, 0)
+
+    coefficients = np.zeros(terms.shape[1])
+    value, gradient, information = likelihood_at(coefficients)
     for _ in range(_MOST_STEPS):
         step = np.linalg.solve(information, gradient)
         if not gradient @ step > 1e-12:
             break
-        while not (tried := likelihood.at(coefficients + step))[0] >= value - 1e-9:
+        while not (tried := likelihood_at(coefficients + step))[0] >= value - 1e-9:
             step /= 2
         coefficients, (value, gradient, information) = coefficients + step, tried
     errors = np.sqrt(np.abs(np.diag(np.linalg.inv(information))))

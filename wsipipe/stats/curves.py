@@ -126,6 +126,6 @@ def _survival(cohort: Cohort, rows: ScoredRows) -> Details:
     return Details(
         mistakes=_worst(cohort, patients, sizes, labels, calls),
         kaplan_meier=[kaplan_meier(name, group) for name, group in groups.items()],
-        log_rank_p=log_rank_p(list(groups.values())),
+        log_rank_p=log_rank_p(patients),
         at_risk=numbers_at_risk(groups),
     )

@@ -1,4 +1,8 @@
-"""Survival by patient, as journals report it: Kaplan-Meier curves, numbers at risk and hazard ratios."""
+"""Survival by patient, as journals report it: Kaplan-Meier curves, numbers at risk and hazard ratios.
+
+Tests are stratified by fold. Each fold's risks have a level of their own, and its sites a hazard of their own, so
+across folds the two would be associated by accident.
+"""
 
 import math
 import warnings
@@ -10,10 +14,9 @@ import numpy as np
 
 from wsipipe.findings import HIGH_AGAINST_LOW, PER_SD, HazardRatio
 from wsipipe.results import AtRisk, Cohort, Curve, Estimate, HeldOut, counted
-from wsipipe.stats.bootstrap import defined
 from wsipipe.stats.covariates import Coding
 from wsipipe.stats.cox import fit_cox
-from wsipipe.stats.intervals import TAIL
+from wsipipe.stats.intervals import CROSS_VALIDATED_VARIANCE, TAIL
 from wsipipe.stats.scored_rows import ScoredRows, by_patient, by_repeat
 
 _Term = tuple[Literal["model", "slide", "covariate"], str]
@@ -44,15 +47,34 @@ def kaplan_meier(name: str, patients: ScoredRows) -> Curve:
     return Curve.thinned(title, times, surviving, *np.where(np.isnan(band), surviving, band), marks=marks)
 
 
-def log_rank_p(groups: Sequence[ScoredRows]) -> float | None:
-    """None unless there are two groups and an event."""
-    from scipy import stats
+def log_rank_p(patients: ScoredRows) -> float | None:
+    """Of high against low risk. None unless some fold has both groups at risk at an event."""
+    by_fold = [_excess_events(patients[members]) for members in patients.fold_members()]
+    excess, variance = np.sum(by_fold, axis=0)
+    return _p_value(excess / math.sqrt(variance * _variance_factor(patients))) if variance > 0 else None
 
-    if len(groups) != 2 or not any(group.event.any() for group in groups):
-        return None
-    samples = (stats.CensoredData.right_censored(group.value, ~group.event) for group in groups)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return defined(stats.logrank(*samples).pvalue)
+
+def _excess_events(patients: ScoredRows) -> tuple[float, float]:
+    """The high-risk group's events less those expected of it, and the variance of that by chance."""
+    times, events = np.unique(patients.value[patients.event], return_counts=True)
+
+    def at_risk(follow_up: np.ndarray) -> np.ndarray:
+        return len(follow_up) - np.searchsorted(np.sort(follow_up), times)
+
+    everyone = at_risk(patients.value)
+    high_share = at_risk(patients.value[patients.is_high_risk]) / everyone
+    for_ties = (everyone - events) / np.maximum(everyone - 1, 1)
+    excess = (patients.event & patients.is_high_risk).sum() - events @ high_share
+    return excess, events @ (high_share * (1 - high_share) * for_ties)
+
+
+def _variance_factor(patients: ScoredRows) -> float:
+    """How much more than usual a test of these risks varies, if they say nothing."""
+    return CROSS_VALIDATED_VARIANCE if len(patients.fold_members()) > 1 else 1
+
+
+def _p_value(z: float) -> float:
+    return math.erfc(abs(z) / math.sqrt(2))
 
 
 def numbers_at_risk(groups: Mapping[str, ScoredRows]) -> AtRisk:
@@ -118,13 +140,22 @@ def _covariate_terms(
 
 
 def _fit(patients: ScoredRows, terms: Mapping[_Term, np.ndarray], *, is_adjusted: bool = False) -> list[HazardRatio]:
-    fit = fit_cox(np.column_stack(list(terms.values())), patients.value, patients.event)
-    normal, ratios = NormalDist(), []
-    for names, coefficient, error in zip(terms, *fit, strict=True):
-        reach = -normal.inv_cdf(TAIL) * error
-        ratio, p_value = Estimate(None), None
-        if abs(coefficient) + reach < _LARGEST_LOG:
-            ratio = Estimate(math.exp(coefficient), math.exp(coefficient - reach), math.exp(coefficient + reach))
-            p_value = math.erfc(abs(coefficient / error) / math.sqrt(2))
-        ratios.append(HazardRatio(*names, is_adjusted, ratio, p_value, len(patients), int(patients.event.sum())))
+    fit = fit_cox(np.column_stack(list(terms.values())), patients.value, patients.event, patients.fold_members())
+    ratios, events = [], int(patients.event.sum())
+    for (source, contrast), coefficient, error in zip(terms, *fit, strict=True):
+        variance_factor = 1 if source == "covariate" else _variance_factor(patients)
+        ratio, p_value = _ratio(coefficient, error, variance_factor)
+        ratios.append(HazardRatio(source, contrast, is_adjusted, ratio, p_value, len(patients), events))
     return ratios
+
+
+def _ratio(coefficient: float, error: float, variance_factor: float) -> tuple[Estimate, float | None]:
+    """Wald's interval and p-value. The interval is extended to 1 where the p-value does not rule that out."""
+    reach = -NormalDist().inv_cdf(TAIL) * error
+    if not abs(coefficient) + reach < _LARGEST_LOG:
+        return Estimate(None), None
+    low, high = math.exp(coefficient - reach), math.exp(coefficient + reach)
+    p_value = _p_value(coefficient / (error * math.sqrt(variance_factor)))
+    if p_value >= 2 * TAIL:
+        low, high = min(low, 1.0), max(high, 1.0)
+    return Estimate(math.exp(coefficient), low, high), p_value

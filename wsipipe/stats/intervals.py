@@ -11,6 +11,9 @@ from wsipipe.stats.metrics import scored_classes
 from wsipipe.stats.scored_rows import ScoredRows
 
 TAIL = 0.025
+# Folds train on each other's test patients, so a fluke of the cohort counts twice. With nothing real to learn, a
+# cross-validated figure has this many times the usual variance.
+CROSS_VALIDATED_VARIANCE = 2
 _LEAST_DEGREES_OF_FREEDOM = 3  # Student's t for two folds is 12.7, which would make every interval 0 to 1
 
 
@@ -80,18 +83,14 @@ def fold_mean(by_fold: np.ndarray, repeat_count: int, scale: Scale, chance: floa
 
 
 def distance_to_clear_chance(by_fold: np.ndarray, repeat_count: int) -> float:
-    """How far from chance a cross-validated figure must lie.
-
-    Folds train on each other's test patients, so a fluke of the cohort counts twice. With nothing real to learn, that
-    doubles the variance.
-    """
+    """How far from chance a cross-validated figure must lie."""
     by_fold = by_fold[:, np.isfinite(by_fold[0])]
     if by_fold.shape[1] <= repeat_count:
         return 0
     resampled = by_fold[1:].mean(1)
     low, high = np.nanquantile(resampled, [TAIL, 1 - TAIL])
     between_folds = _beyond_sampling(by_fold[0].std(ddof=1), by_fold.shape[1] / repeat_count, np.nanvar(resampled))
-    return math.hypot(math.sqrt(2) * (high - low) / 2, between_folds)
+    return math.hypot(math.sqrt(CROSS_VALIDATED_VARIANCE) * (high - low) / 2, between_folds)
 
 
 def _beyond_sampling(sd: float, folds_in_repeat: float, sampling_variance: float) -> float:

@@ -117,19 +117,6 @@ def hazard_title(hazard: HazardRatio, has_covariates: bool) -> str:
     return f"{source}, {hazard.contrast}{', adjusted' if hazard.is_adjusted else ''}"
 
 
-def hazard_cautions(evaluation: Evaluation, ratios: Sequence[HazardRatio]) -> list[str]:
-    """A warning where a cross-validation's hazard ratio is significant and its C-index is not."""
-    is_significant = any(one.p_value is not None and one.p_value < 0.05 for one in ratios[:2])
-    if not (is_significant and evaluation.by_patient and len(evaluation.by_fold) > 1):
-        return []
-    if (evaluation.by_patient.metrics["c_index"].low or 0) > 0.5:
-        return []
-    return [
-        "The hazard ratio's interval leaves out 1, but the C-index's does not leave out chance. In a "
-        "cross-validation the hazard ratio is the less cautious, so confirm it on another cohort."
-    ]
-
-
 def hazard_lines(hazards: Sequence[HazardRatio]) -> list[str]:
     """Those of the risk groups."""
     has_covariates = any(one.is_adjusted for one in hazards)

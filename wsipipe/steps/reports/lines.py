@@ -9,7 +9,6 @@ def finding_lines(metrics: Metrics) -> list[str]:
     return [
         *summary.summary_lines(metrics.evaluation),
         *summary.hazard_lines(metrics.hazard_ratios),
-        *summary.hazard_cautions(metrics.evaluation, metrics.hazard_ratios),
         *summary.covariate_lines(metrics.covariates),
         *summary.subgroup_lines(metrics.subgroups),
         *summary.site_lines(metrics.site_audit),

@@ -152,9 +152,14 @@ def statistics_paragraph(card: ModelCard, *, is_cross_validated: bool, has_basel
     if target.task == "survival":
         sentences.append(
             "Discrimination was measured by Harrell's C-index. Each patient's risk was the mean of their slides'. Risk "
-            "groups were compared with a log-rank test, and hazard ratios came from Cox regression on all held-out "
-            "patients together, with Efron's rule for ties and Wald's intervals."
+            "groups were compared with a log-rank test, and hazard ratios came from Cox regression, with Efron's "
+            "rule for ties and Wald's intervals."
         )
+        if is_cross_validated:
+            sentences.append(
+                "Both were stratified by fold. Since folds train on each other's patients, the risk was tested at "
+                "twice the usual variance, and a ratio's interval was extended to 1 unless that was significant."
+            )
     sentences.append(intervals_sentence(is_cross_validated))
     if has_baseline:
         sentences.append(f"The baseline was {LINEAR_MODELS[target.task]} on each slide's standardised mean features.")

@@ -6,7 +6,7 @@ from wsipipe.views.exhibits.digits import rough
 from wsipipe.views.exhibits.document import Document, Headline, Section
 from wsipipe.views.reports import charts, tables
 from wsipipe.views.reports.contents import Report
-from wsipipe.views.summary import hazard_cautions, task_title
+from wsipipe.views.summary import task_title
 
 _HEADLINE_METRICS = 4
 _NOTES_SHOWN = 10
@@ -56,7 +56,6 @@ def _results(report: Report) -> Section:
     warnings = [*report.warnings, *report.evaluation.notes]
     if report.audit and report.audit.confounded:
         warnings.append(report.audit.sentence + (_SITE_ADVICE.get(report.plan.grouped_by, "") if report.plan else ""))
-    warnings += hazard_cautions(report.evaluation, report.hazard_ratios)
     shown = (tables.metrics_table, tables.confusion_table, tables.at_risk_table, tables.thresholds_table)
     return Section(
         "", warnings, (), _headlines(report), charts.result_figures(report), [make(report) for make in shown]

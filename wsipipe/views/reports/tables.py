@@ -108,7 +108,10 @@ def hazard_table(report: Report) -> Table:
     ]
     note = "Cox regression on each patient's held-out risk. A dash marks a ratio that these patients cannot estimate."
     if len(report.held_out) > 1:
-        note += " These usual tests take no account of the folds, and are less cautious than the C-index's interval."
+        note += (
+            " It is stratified by fold. The risk's p-values allow for folds that train on each other's patients, and "
+            "an interval ends at 1 where only that allowance keeps it from significance."
+        )
     if report.covariates:
         note += (
             f" The slide's own risk is adjusted for {', '.join(report.cohort.covariates)}, and each covariate for the "
