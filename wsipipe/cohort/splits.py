@@ -65,7 +65,10 @@ def without_validation(fold: Fold, plan: Plan) -> Fold:
 
 
 def inner_test_sets(cohort: Cohort, fold: Fold, by_site: bool) -> list[np.ndarray]:
-    """Masks over `fold.train` for a cross-validation within it, which keeps sites whole if it should and can."""
+    """Masks over `fold.train` for a cross-validation within it, which keeps sites whole if it should and can.
+
+    There are none if it has too few patients.
+    """
     cohort = replace(cohort, bags=tuple(cohort.bags[bag] for bag in fold.train))
     strata, rng = stratify(cohort), np.random.default_rng([fold.repeat, fold.fold])
     patients = np.array([bag.group for bag in cohort.bags])
@@ -75,10 +78,7 @@ def inner_test_sets(cohort: Cohort, fold: Fold, by_site: bool) -> list[np.ndarra
             masks = [parts == part for part in np.unique(parts)]
             if not any(strata.lacking(~mask) for mask in masks):
                 return masks
-    raise WsipipeError(
-        f"{cohort.sheet}: --covariates and --specificity cross-validate within each fold's training patients, and fold "
-        f"{fold.fold} has too few {strata.scarcest(patients)[1]}. Add patients, or use more --folds."
-    )
+    return []
 
 
 def _earlier_folds(cohort: Cohort, earlier: tuple[Cohort, Plan], repeat: int, by_site: bool) -> np.ndarray:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from wsipipe.mil.config import is_blended
-from wsipipe.mil.options import SURVIVAL_RATE
+from wsipipe.mil.options import SURVIVAL_RATE, many_class_rate
 from wsipipe.results import CLASS_TASKS, Task, counted
 
 _AGGREGATORS = {
@@ -36,7 +36,7 @@ LINEAR_MODELS: dict[Task, str] = {
 }
 
 
-def describe(values: Mapping[str, Any], task: Task, custom_name: str = "") -> str:
+def describe(values: Mapping[str, Any], task: Task, custom_name: str = "", class_count: int = 0) -> str:
     """`values` are the hyperparameters as a model's card stores them."""
     if values["model"] == "linear":
         return f"Each slide's mean features were standardised and given to {LINEAR_MODELS[task]}."
@@ -47,7 +47,7 @@ def describe(values: Mapping[str, Any], task: Task, custom_name: str = "") -> st
         sentences.append(f"Its consistency loss had the weight {values['consistency_weight']:g}.")
     if is_blended(values):
         sentences += _blend(values)
-    sentences += [_on_whole_bags(values, task)] if "select_by" in values else _on_samples(values, task)
+    sentences += [_on_whole_bags(values, task)] if "select_by" in values else _on_samples(values, task, class_count)
     return " ".join(sentences)
 
 
@@ -67,7 +67,7 @@ def _network(values: Mapping[str, Any], custom_name: str) -> str:
     return f"Patch features were {before}aggregated by {pooling}."
 
 
-def _on_samples(values: Mapping[str, Any], task: Task) -> list[str]:
+def _on_samples(values: Mapping[str, Any], task: Task, class_count: int) -> list[str]:
     loss = _LOSSES[task]
     noise = ", with random noise added to the features" if values["bag_noise"] or values["tile_noise"] else ""
     sentences = [
@@ -80,6 +80,8 @@ def _on_samples(values: Mapping[str, Any], task: Task) -> list[str]:
         sentences.append("Classes were drawn in proportion to the square root of their number of patients.")
     if task == "survival":
         sentences.append(f"For survival, the learning rate was multiplied by {SURVIVAL_RATE}.")
+    if task == "classification" and (rate := many_class_rate(class_count)) > 1:
+        sentences.append(f"For {class_count} classes, the learning rate was multiplied by {rate:g}.")
     if values["detectors"] and values["components"]:
         sentences.append(
             "In folds whose training slides showed a focal finding, detectors of it raised both the chance that a "

@@ -18,6 +18,11 @@ Fraction = Annotated[float, Meta(gt=0, le=1)]
 SURVIVAL_RATE = 0.4
 
 
+def many_class_rate(class_count: int) -> float:
+    """Of the same rate. Each class has fewer of a step's slides the more there are, and would be left half learnt."""
+    return min(max(class_count / 4, 1), 4)
+
+
 class Options(Struct, frozen=True):
     """The hyperparameters of one part of a model."""
 

@@ -69,4 +69,4 @@ def is_unchanged_recipe(card: ModelCard) -> bool:
 
 def training_version_of(card: ModelCard) -> int:
     """The latest version of the method that gives this model."""
-    return 3 if is_unchanged_recipe(card) else card.training_version
+    return 4 if is_unchanged_recipe(card) else card.training_version

@@ -14,7 +14,7 @@ from wsipipe.errors import WsipipeError
 from wsipipe.mil.batch import Batch, unpadded
 from wsipipe.mil.networks.network import Network
 from wsipipe.mil.objectives import CLASS_OBJECTIVES, Cox, Objective, Regression
-from wsipipe.mil.options import SURVIVAL_RATE, MhimOptions, SampledOptions
+from wsipipe.mil.options import SURVIVAL_RATE, MhimOptions, SampledOptions, many_class_rate
 from wsipipe.mil.training.checkpoint import NO_FINITE_LOSS
 from wsipipe.mil.training.context import FitContext
 from wsipipe.mil.training.masking import surviving_rows
@@ -59,6 +59,8 @@ class SampledTrainer:
         faster, noise = (_FOCAL_RATE, _FOCAL_NOISE) if is_focal else (1.0, 1.0)
         if context.task == "survival":
             faster *= SURVIVAL_RATE
+        if context.task == "classification":
+            faster = max(faster, many_class_rate(context.outputs))
         by_epochs = math.ceil(options.epochs * pool.bag_count / options.bags_per_step)
         self.steps = max(options.min_steps, by_epochs)
         self._learning_rate = faster * options.learning_rate

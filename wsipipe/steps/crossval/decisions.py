@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from wsipipe.cohort.splits import inner_test_sets
+from wsipipe.errors import WsipipeError
 from wsipipe.results import MOST_PATIENTS_FOR_CUTOFF, Fold, HeldOut
 from wsipipe.stats.calibration import threshold_for
 from wsipipe.stats.covariates import covariates_of, fit_covariate_model
@@ -31,7 +32,13 @@ class FoldDecisions:
         train = np.array(self._fold.train)
         scores = np.empty((len(train), len(self._cohort.target.classes) or 1))
         by_site = self._study.plan.grouped_by == "site"
-        for number, is_left_out in enumerate(inner_test_sets(self._cohort, self._fold, by_site)):
+        if not (test_sets := inner_test_sets(self._cohort, self._fold, by_site)):
+            raise WsipipeError(
+                f"{self._cohort.sheet}: --covariates and --specificity cross-validate within each fold's training "
+                f"patients, and fold {self._fold.fold} has too few in a class or with an event. Add patients, or use "
+                "more --folds."
+            )
+        for number, is_left_out in enumerate(test_sets):
             scorer = self._train_scorer(train[~is_left_out].tolist(), number)
             scores[is_left_out] = scorer(train[is_left_out].tolist())
         return scores

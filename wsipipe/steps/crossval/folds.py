@@ -22,6 +22,7 @@ from wsipipe.stats.calibration import fit_calibration, probabilities
 from wsipipe.stats.linear import fit_linear
 from wsipipe.steps.crossval.decisions import FoldDecisions, Scorer
 from wsipipe.steps.crossval.study import Study
+from wsipipe.steps.crossval.temperature import inner_scale, is_sure
 from wsipipe.steps.labelling import target_array
 from wsipipe.workspace.bag_files import BagFiles
 from wsipipe.workspace.fold_files import State, read_fold, write_fold
@@ -82,11 +83,17 @@ class Training:
         return found
 
     def _train(self, fold: Fold, progress: Progress) -> tuple[State, FoldResult]:
+        def inner_outputs(bags: list[int], number: int) -> Scorer:
+            return self._outputs(self._fit(fold, bags, progress, number).network)
+
         def train_inner(bags: list[int], number: int) -> Scorer:
-            return self._calibrated(self._fit(fold, bags, progress, number).network, fold)[1]
+            return self._calibrate(fold, inner_outputs(bags, number), scale, has_learnt_shares)[1]
 
         network, history = self._fit(fold, fold.train, progress)
-        calibration, scorer = self._calibrated(network, fold)
+        training = self._hp.training
+        has_learnt_shares = isinstance(training, WholeBagOptions) and not training.balance_classes
+        scale = 1.0 if is_sure(history) else inner_scale(self._study, fold, inner_outputs)
+        calibration, scorer = self._calibrate(fold, self._outputs(network), scale, has_learnt_shares)
         decisions = FoldDecisions(self._study, fold, train_inner)
         result = FoldResult(
             key=self._study.key,
@@ -121,30 +128,32 @@ class Training:
         release_freed_memory()
         return fitted
 
-    def _calibrated(self, network: Network, fold: Fold) -> tuple[Calibration | None, Scorer]:
+    def _outputs(self, network: Network) -> Scorer:
         def outputs(bags: Sequence[int]) -> np.ndarray:
             return np.array([predict(network, self._store.read(bag)) for bag in bags]).reshape(-1, network.outputs)
 
-        training = self._hp.training
-        has_learnt_shares = isinstance(training, WholeBagOptions) and not training.balance_classes
-        return self._calibrate(fold, outputs, has_learnt_shares=has_learnt_shares)
+        return outputs
 
     def _linear_baseline(self, fold: Fold) -> HeldOut:
         """What `--model linear` gives on this fold."""
-        cohort, fold = self._study.cohort, without_validation(fold, self._study.plan)
-        fitted = fit_linear(self._store.means(fold.train), self._targets[fold.train], cohort.target.task)
-        calibrated = self._calibrate(
-            fold, lambda bags: fitted.outputs(self._store.means(bags)), has_learnt_shares=False
-        )
-        return self._held_out(fold, *calibrated)
 
-    def _calibrate(self, fold: Fold, outputs: Scorer, *, has_learnt_shares: bool) -> tuple[Calibration | None, Scorer]:
+        def linear_outputs(train: list[int], *_: int) -> Scorer:
+            fitted = fit_linear(self._store.means(train), self._targets[train], self._study.cohort.target.task)
+            return lambda bags: fitted.outputs(self._store.means(bags))
+
+        fold = without_validation(fold, self._study.plan)
+        scale = inner_scale(self._study, fold, linear_outputs)
+        return self._held_out(fold, *self._calibrate(fold, linear_outputs(fold.train), scale))
+
+    def _calibrate(
+        self, fold: Fold, outputs: Scorer, scale: float, has_learnt_shares: bool = False
+    ) -> tuple[Calibration | None, Scorer]:
         """Turn a model that gives raw `outputs` into one that gives probabilities, if there are classes."""
         cohort = self._study.cohort
         if not cohort.target.classes:
             return None, outputs
         train_logits = outputs(fold.train) if has_learnt_shares else None
-        calibration = fit_calibration(outputs(fold.val), cohort, fold, train_logits)
+        calibration = fit_calibration(outputs(fold.val), cohort, fold, train_logits, scale)
         return calibration, lambda bags: probabilities(outputs(bags), calibration)
 
     def _held_out(self, fold: Fold, calibration: Calibration | None, scorer: Scorer) -> HeldOut:

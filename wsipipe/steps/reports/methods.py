@@ -30,7 +30,8 @@ def training_paragraphs(card: ModelCard) -> list[str]:
     recipe = card.recipe.features
     features = _imported(recipe, card.width) if isinstance(recipe, ImportedRecipe) else _extracted(recipe, card)
     opening = f"Slides were processed with wsipipe {card.wsipipe_version}, with seed {card.recipe.seed}."
-    network = describe(card.recipe.hyperparameters, card.cohort.target.task, card.recipe.aggregator)
+    target = card.cohort.target
+    network = describe(card.recipe.hyperparameters, target.task, card.recipe.aggregator, len(target.classes))
     paragraphs = (
         [opening, *features],
         [*_folds(card), network],
@@ -100,6 +101,12 @@ def _calibration(card: ModelCard) -> Iterator[str]:
         return
     if card.has_validation:
         yield "The network was calibrated on each fold's validation set, with a regularised temperature and bias."
+    elif any(one.calibration and one.calibration.scale != 1 for one in card.results):
+        yield (
+            "Probabilities were shifted to the classes' frequencies in training. Unless a fold's training loss was "
+            f"near zero, its temperature was fitted on 1/{INNER_FOLDS} of its training patients, as scored by a second "
+            "model that was trained on the rest."
+        )
     else:
         yield "Probabilities were shifted to the classes' frequencies in training, and not otherwise calibrated."
     if target.task == "ordinal":
