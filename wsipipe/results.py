@@ -427,5 +427,10 @@ class Maps(NamedTuple):
     attention: np.ndarray  # [N]: higher where the model looked more
     evidence: np.ndarray  # [N, classes or 1]: log-odds for each class, or the push on the value or risk
 
+    def attention_shares(self) -> np.ndarray:
+        """float64 [N]: each patch's weight in the pooling. They sum to 1."""
+        weights = np.exp(self.attention.astype(float) - self.attention.max())
+        return weights / weights.sum()
+
     def __repr__(self) -> str:
         return f"Maps(attention {list(self.attention.shape)}, evidence {list(self.evidence.shape)})"

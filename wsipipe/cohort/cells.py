@@ -3,7 +3,8 @@
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from wsipipe.cohort.sheets import Sheet
@@ -40,6 +41,14 @@ def missing_cells(column: Sequence[str], *, of_classes: bool) -> list[bool]:
 def text_key(cell: str) -> str:
     """Equal for spellings of one value: Tumor and TUMOR, 1 and 1.0."""
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", _plain(cell).casefold().removesuffix("."))
+
+
+def commonest_spellings(cells: Iterable[str]) -> dict[str, str]:
+    """How to write each value, by its `text_key`. Of spellings that are as common, the lower-case one is taken."""
+    spellings: dict[str, str] = {}
+    for cell, _ in sorted(Counter(cells).items(), key=lambda item: (-item[1], item[0].swapcase())):
+        spellings.setdefault(text_key(cell), text_key(cell) if is_number(cell) else " ".join(cell.split()))
+    return spellings
 
 
 def _plain(cell: str) -> str:

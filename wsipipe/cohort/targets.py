@@ -1,11 +1,10 @@
 """Reads the column to predict: classes, numbers or survival times."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from wsipipe.cohort.cells import is_number, missing_cells, read_events, read_numbers, text_key
+from wsipipe.cohort.cells import commonest_spellings, is_number, missing_cells, read_events, read_numbers, text_key
 from wsipipe.cohort.sheets import Sheet
 from wsipipe.diagnoses import positivity
 from wsipipe.errors import UsageError, WsipipeError
@@ -95,9 +94,7 @@ def read_target(sheet: Sheet, target: Target, rows: Sequence[int]) -> tuple[Targ
 
 
 def _find_classes(sheet: Sheet, target: Target, labels: list[str]) -> tuple[str, ...]:
-    names: dict[str, str] = {}
-    for label, _ in sorted(Counter(labels).items(), key=lambda item: (-item[1], item[0].swapcase())):
-        names.setdefault(text_key(label), text_key(label) if is_number(label) else " ".join(label.split()))
+    names = commonest_spellings(labels)
     where = f"{sheet.path}: {target.column}"
     if sum(map(is_number, names)) > MAX_NUMERIC_CLASSES:
         raise WsipipeError(f"{where} holds {len(names)} different numbers. To predict a number, add --task regression.")

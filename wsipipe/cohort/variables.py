@@ -2,12 +2,11 @@
 
 import re
 import statistics
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from wsipipe.cohort.cells import is_number, missing_cells, read_numbers, text_key
+from wsipipe.cohort.cells import commonest_spellings, is_number, missing_cells, read_numbers, text_key
 from wsipipe.cohort.matching import match_rows
 from wsipipe.cohort.sheets import Sheet
 from wsipipe.cohort.targets import MAX_NUMERIC_CLASSES, target_columns
@@ -68,8 +67,7 @@ def _holds_numbers(cells: Collection[str]) -> bool:
 
 
 def _one_spelling(cells: list[str]) -> list[str]:
-    commonest_last = sorted(Counter(cells).items(), key=lambda item: (item[1], item[0]))
-    spellings = {text_key(cell): text_key(cell) if is_number(cell) else cell for cell, _ in commonest_last}
+    spellings = commonest_spellings(cells)
     return [spellings[text_key(cell)] for cell in cells]
 
 

@@ -35,8 +35,7 @@ def draw_rows(size: int, count: int, maps: Maps | None, rng: np.random.Generator
     rows = [rng.choice(size, min(size, max(1, count // 2)), replace=False)]
     if maps is not None:
         quarter = max(1, len(rows[0]) // 2)
-        weights = np.exp(maps.attention.astype(float) - maps.attention.max())
-        rows.append(rng.choice(size, quarter, p=weights / weights.sum()))
+        rows.append(rng.choice(size, quarter, p=maps.attention_shares()))
         order, tail = maps.evidence.argsort(0), max(1, int(_EXTREME_SHARE * size))
         rows.append(rng.choice(np.concatenate([order[:tail], order[-tail:]]).ravel(), quarter))
     drawn = np.concatenate(rows)

@@ -2,7 +2,8 @@
 
 import cv2
 import numpy as np
-import simplejpeg
+
+from wsipipe.views.thumbnails import jpeg
 
 _MAX_SIDE_PX = 1400
 _MIN_SIDE_PX = 600
@@ -28,4 +29,4 @@ def draw_preview(overview: np.ndarray, tissue: np.ndarray, ink: np.ndarray, corn
     for mask, colour in ((ink, _INK), (tissue, _TISSUE)):
         resized = cv2.resize(mask.view(np.uint8), picture.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT)
         cv2.drawContours(picture, cv2.findContours(resized, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0], -1, colour, 2)
-    return simplejpeg.encode_jpeg(picture, quality=85, colorsubsampling="420")
+    return jpeg(picture)

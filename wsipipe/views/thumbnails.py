@@ -2,16 +2,15 @@
 
 import base64
 
-import cv2
 import numpy as np
+import simplejpeg
 
 PATCH_PX = 192
 
 
 def jpeg(pixels: np.ndarray, quality: int = 85) -> bytes:
     """Of RGB pixels."""
-    _, encoded = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), (cv2.IMWRITE_JPEG_QUALITY, quality))
-    return encoded.tobytes()
+    return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality, colorsubsampling="420")
 
 
 def embedded(picture: bytes) -> str:

@@ -58,14 +58,13 @@ def tally_slide(
 
 
 def _response(patterns: np.ndarray, pattern_count: int, places: np.ndarray, maps: Maps) -> Response:
-    weights = np.exp(maps.attention - maps.attention.max())
-    weights /= weights.sum()
+    weights = maps.attention_shares()
     extreme_rows = np.stack([maps.evidence.argmax(0), maps.evidence.argmin(0)])
     return Response(
         evidence_sums=np.stack([np.bincount(patterns, column, pattern_count) for column in maps.evidence.T], 1),
         attention_shares=np.bincount(patterns, weights, pattern_count),
         # Without BLAS, whose threads would fight torch's for the cores
-        attended_place=np.einsum("n,nw->w", weights, places),
+        attended_place=np.einsum("n,nw->w", weights.astype(places.dtype), places),
         extreme_rows=extreme_rows,
         extreme_evidence=np.take_along_axis(maps.evidence, extreme_rows, 0),
     )

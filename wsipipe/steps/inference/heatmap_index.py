@@ -99,7 +99,7 @@ def _evidence_to_show(target: Target, prediction: Prediction, maps: Maps) -> dic
     """By what it speaks for: the prediction, and then the label if that is another class."""
     if not target.classes:
         higher, evidence = evidence_names(target)[0], maps.evidence[:, 0]
-        leans_higher = np.exp(maps.attention - maps.attention.max()) @ evidence >= 0
+        leans_higher = maps.attention_shares() @ evidence >= 0
         return {higher: evidence} if leans_higher else {higher.replace("higher", "lower", 1): -evidence}
     columns = [int(decide(prediction.score.scores, prediction.score.class_shares, target.task))]
     columns += [int(prediction.labelled.value)] if prediction.labelled else []
