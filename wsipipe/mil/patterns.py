@@ -18,7 +18,8 @@ _COMPONENTS, _MOST_CLUSTERS, _MOST_PATTERNS = 128, 128, 24
 _LEAST_PATCHES_A_CLUSTER, _LEAST_CLUSTERS_A_PATTERN = 6, 2
 _ROUNDS, _TRIES_FOR_A_SEED = 15, 6
 _EXTREME_SHARE = 0.02
-_EVIDENCE_IN_CLUSTERING = 0.3  # more would make clusters that looks cannot tell apart
+# With more, a lesion is joined to the highest-scoring patches of its tissue of origin, and with less to all of them.
+_EVIDENCE_IN_CLUSTERING, _EVIDENCE_IN_JOINING = 0.15, 0.7
 _SHRINKAGE = 0.1  # of the clusters' shape towards a ball
 
 
@@ -94,7 +95,8 @@ def find_patterns(sample: Sample, device: torch.device) -> Patterns:
     assigned = unjoined.clusters(tensor(looks @ whitening)).cpu().numpy()
     sizes, is_known = np.bincount(assigned, minlength=len(centres)), ~np.isnan(evidence[:, 0])
     kept = sizes >= min(_LEAST_PATCHES_A_CLUSTER, sizes.max())
-    profiles = np.hstack([centres, _means(evidence[is_known], assigned[is_known], len(centres))])
+    mean_evidence = _means(evidence[is_known], assigned[is_known], len(centres))
+    profiles = np.hstack([centres, _EVIDENCE_IN_JOINING * mean_evidence])
     of_cluster = torch.from_numpy(_join(profiles[kept])).to(device)
     return Patterns(reducer.mean, axes, tensor(centres[kept] @ whitening), tensor(log_shares[kept]), of_cluster)
 
