@@ -109,8 +109,8 @@ def hazard_table(report: Report) -> Table:
     note = "Cox regression on each patient's held-out risk. A dash marks a ratio that these patients cannot estimate."
     if len(report.held_out) > 1:
         note += (
-            " It is stratified by fold. The risk's p-values allow for folds that train on each other's patients, and "
-            "an interval ends at 1 where only that allowance keeps it from significance."
+            " The regression is stratified by fold. The risk's p-values allow for folds that train on each other's "
+            "patients, and its interval is extended to 1 where the p-value is not significant."
         )
     if report.covariates:
         note += (
