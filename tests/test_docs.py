@@ -24,7 +24,7 @@ from wsipipe.settings import Config
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Their commands need public data sets or take many minutes, so they are only parsed.
-NOT_RUN = {"methods.md", "training-results.md", "performance.md"}
+NOT_RUN = {"methods.md", "accuracy.md", "performance.md"}
 ON_MADE_FEATURES = ROOT / "docs/publishing.md"
 
 
@@ -110,12 +110,12 @@ def test_commands_settings_and_links_are_valid(page, tmp_path):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-def test_the_reference_lists_every_option():
-    shared, *sections = (ROOT / "docs/reference.md").read_text("utf-8").split("\n## ")
-    listed = {
-        section.split()[0]: set(re.findall(r"^\| `(--[\w-]+)", f"{shared}{section}", re.MULTILINE))
-        for section in sections
-    }
+def test_the_reference_lists_every_option_of_every_command():
+    listed = {name: set() for name in main.commands}
+    options_section = (ROOT / "docs/reference.md").read_text("utf-8").split("## Options")[1]
+    for options, names in re.findall(r"^\| (`--.*?) \| (.*?) \|", options_section, re.MULTILINE):
+        for name in main.commands if names == "all" else names.split(", "):
+            listed[name] |= set(re.findall(r"--[\w-]+", options))
     for name, command in main.commands.items():
         if name != "run":
             assert listed[name] == {option.opts[-1] for option in command.params if option.opts[-1].startswith("--")}
