@@ -20,6 +20,8 @@ import timm
 import wsipipe
 from tests.made_slides import APERIO, GENERIC, section, write_slide
 from tests.outputs import arrays
+from wsipipe.viewer.browser import Browser
+from wsipipe.viewer.review import Draft
 
 FOLDER = Path("/tmp/study")  # the workspace records it, so it should say nothing of its maker
 TILING = {"slide_mpp": 0.5, "mpp_sheet": "mpp.csv", "roi": "regions"}
@@ -30,6 +32,16 @@ MODELS = {
     "survival": _QUICK | {"time": "months", "event": "dead"},
     "unbalanced": _QUICK | {"set": _QUICK["set"] | {"balance_classes": False}},
 }
+# Format 1 had neither covariates nor grades.
+MODELS_SINCE_FORMAT_2 = {
+    "abmil": _QUICK,
+    "mhim": _QUICK | {"model": "mhim"},
+    "survival": _QUICK | {"time": "months", "event": "dead"},
+    "clinical": _QUICK | {"covariates": ["age", "ER"], "specificity": 0.75},
+    "grade": _QUICK | {"target": "grade", "task": "ordinal", "order": "low,middle,high"},
+    "pooled": {"model": "linear", "folds": 2, "pool_patients": True},
+}
+SLIDES = 14
 
 
 def write_weights(path):
@@ -50,31 +62,39 @@ def _draw(path, number, style=APERIO, mpp=0.5):
 
 
 def _write_inputs():
-    rows = ["slide_id,case_id,label,months,dead"]
-    for number in range(8):
+    rows = ["slide_id,case_id,label,months,dead,grade,age,ER"]
+    for number in range(SLIDES):
         style, suffix = (GENERIC, "tif") if number % 2 else (APERIO, "svs")
         _draw(f"slides/s{number}.{suffix}", number, style, None if number == 2 else 0.5)
-        rows.append(f"s{number},p{number},{('normal', 'tumor')[number % 2]},{30 - 20 * (number % 2) + number},1")
+        patient = number % 12  # two patients have two slides
+        label, grade = ("normal", "tumor")[patient % 2], ("low", "middle", "high")[patient % 3]
+        age, receptor = "" if patient == 5 else 40 + 3 * patient, ("neg", "pos")[patient % 4 > 1]
+        rows.append(f"s{number},p{patient},{label},{30 - 20 * (patient % 2) + patient},1,{grade},{age},{receptor}")
     Path("labels.csv").write_text("\n".join(rows))
     Path("mpp.csv").write_text("slide_id,mpp\ns4,0.46")
     Path("regions").mkdir()
     Path("regions/s6.geojson").write_text(shapely.to_geojson(shapely.box(256, 256, 768, 512)))
     for number, name in enumerate(("relative", "stranger"), 21):
         _draw(f"outside/{name}.tif", number, GENERIC)
-    Path("outside.csv").write_text("slide_id,case_id,label\nrelative,p3,tumor\nstranger,q1,normal")
+    Path("outside.csv").write_text("slide_id,case_id,label,age,ER\nrelative,p3,tumor,49,pos\nstranger,q1,normal,,neg")
 
 
 def _run_study(weights):
     wsipipe.tile("slides", **TILING)
     features = wsipipe.extract(**weights).path
-    for name, options in MODELS.items():
+    for name, options in MODELS_SINCE_FORMAT_2.items():
         wsipipe.train(name=name, **options)
         wsipipe.predict("slides", model=name)
-    wsipipe.predict("outside", model="abmil", labels="outside.csv", weights=weights["weights"])
+    for name in ("abmil", "clinical"):
+        wsipipe.predict("outside", model=name, labels="outside.csv", weights=weights["weights"])
     wsipipe.heatmap("slides/s1.tif", model="abmil", picture_px=400)
+    wsipipe.explain(model="abmil")
+    browser = Browser(wsipipe.Workspace(), wsipipe.load_model("abmil"))
+    browser.mark(Draft("0" * 32, "s1", "agreed", "A made note", []))
+    wsipipe.export("clinical", to="release")
 
     Path("clam").mkdir()
-    for path in features.glob("s?.h5"):
+    for path in features.glob("s[0-9]*.h5"):
         with h5py.File(Path("clam", path.name), "w") as file:
             file.update({name: arrays(path)[name] for name in ("features", "coords")})
     wsipipe.import_features("clam", workspace="imported")
