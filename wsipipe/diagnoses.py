@@ -14,6 +14,7 @@ _DENIES_TUMOUR = re.compile(
 _NAMES_HARMLESS_TISSUE = re.compile(r"^(negative|control)\b|\bstroma")
 _ABSENT = re.compile(r"^(negative|neg|no|none|not|false|absent|wt|wild|wildtype|low|mss|n|other|rest)\b|^non")
 _ENDS_ABSENT = re.compile(r"(?<!triple )\b(negative|neg|wt|low|free|wild ?type)$")
+_BARE_DENIALS = ("neg", "no", "none", "absent", "false")
 _PRESENT = re.compile(r"^(positive|pos|yes|true|present|mut\w*|high|msi\w*|triple negative)\b")
 
 
@@ -31,6 +32,11 @@ def is_benign(name: str) -> bool:
     """Whether the name denies a tumour, or speaks of harmless tissue."""
     words = _words(name)
     return not is_tumour(name) and bool(_DENIES_TUMOUR.search(words) or _NAMES_HARMLESS_TISSUE.search(words))
+
+
+def is_tumour_free(label: str) -> bool:
+    """Whether a slide's label says that it has no tumour. `neg` does, while `ER neg` speaks of something else."""
+    return is_benign(label) or _words(label) in _BARE_DENIALS
 
 
 def positivity(name: str) -> tuple[int, int]:

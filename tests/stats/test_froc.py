@@ -3,7 +3,6 @@ import pytest
 import shapely
 from scipy import ndimage
 
-from wsipipe.slides.tissue.annotations import Annotation
 from wsipipe.slides.tissue.lesions import ISOLATED_CELLS, NO_LESION, lesions_at
 from wsipipe.stats.froc import SlideDetections, froc, local_maxima
 
@@ -40,7 +39,7 @@ def test_lesions_match_the_rule_worked_on_a_mask(seed):
         4 * np.sqrt(np.linalg.eigvalsh(np.cov(centres[labels == k].T))[-1]) * mpp for k in range(1, labels.max() + 1)
     ]
     expected = np.array([NO_LESION, *(0 if axis >= 275 else ISOLATED_CELLS for axis in axes_um)])[labels[::37]]
-    hits = lesions_at(centres[::37], [Annotation("tumor", area) for area in areas], mpp)
+    hits = lesions_at(centres[::37], shapely.union_all(areas), mpp)
     assert hits.lesion_count == sum(axis >= 275 for axis in axes_um)
     assert (np.minimum(hits.of_point, 0) == expected).mean() > 0.995
-    assert lesions_at(centres[:3], [], mpp).of_point.tolist() == [NO_LESION] * 3
+    assert lesions_at(centres[:3], shapely.union_all([]), mpp).of_point.tolist() == [NO_LESION] * 3

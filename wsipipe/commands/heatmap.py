@@ -15,7 +15,6 @@ from wsipipe.steps.annotation_files import AnnotationFolder
 from wsipipe.steps.context import Context, OwnAggregator, OwnEncoder, Places, SlidePaths, as_paths, command, require_gpu
 from wsipipe.steps.inference.drawing import Drawing
 from wsipipe.steps.inference.heatmap_index import write_index
-from wsipipe.steps.inference.localisation import describe_localisation, write_localisation
 from wsipipe.steps.inference.model import find_model
 from wsipipe.steps.inference.placement import require_coordinates
 from wsipipe.steps.inference.scoring import Scoring
@@ -59,6 +58,12 @@ def heatmap(settings: HeatmapArguments, context: Context) -> Outcome:
     drawing = Drawing(scoring, results, settings.picture_px, annotations)
     threads = settings.threads or cpu_allowance()
     drawn = drawing.draw_all(subjects, finer, threads, outcome)
+    judging = None
+    if annotations or (results.folder / LOCALISATION_FILE).exists():
+        from wsipipe.steps.inference.judging import Judging  # shapely is slow to import
+
+        judging = Judging(scoring, results, annotations, threads)
+        judging.judge_drawn([subject.slide_id for subject, _ in drawn], settings, outcome)
 
     where = results.path(drawn[0][0].slide_id, ".png") if len(drawn) == 1 else results.folder
     describe_scores(
@@ -71,12 +76,8 @@ def heatmap(settings: HeatmapArguments, context: Context) -> Outcome:
         rebuild(results.folder, lambda: write_index(scoring, results, threads))
     if is_batch:
         outcome.lines.append(f"One page of them all, to send: {index}")
-    table = results.folder / LOCALISATION_FILE
-    has_table = annotations or table.exists()
-    froc_line = rebuild(results.folder, lambda: write_localisation(scoring, results)) if has_table else None
-    if annotations:
-        outcome.lines += [froc_line] if froc_line else []
-        describe_localisation([header for _, header in drawn], table, outcome)
+    if judging:
+        outcome.lines += rebuild(results.folder, judging.write_tables)
     return outcome
 
 

@@ -15,8 +15,9 @@ class AnnotationFolder:
     """Files named after their slides, with or without the slide's extension."""
 
     def __init__(self, folder: PathLike, flag: str) -> None:
+        self.path = existing(folder, flag, folder=True)
         self.by_slide: dict[str, list[Path]] = defaultdict(list)
-        for path in sorted(existing(folder, flag, folder=True).rglob("*")):
+        for path in sorted(self.path.rglob("*")):
             if path.suffix.lower() in _ANNOTATION_SUFFIXES and not path.name.startswith("."):
                 self.by_slide[slide_id_of(path.stem)].append(path)
 

@@ -53,6 +53,16 @@ class HeatmapHeader(Header, kw_only=True, frozen=True):
     localisation: dict[str, float | None] = {}
     # Of a slide that counts in the FROC curve, whose file then holds `detections`
     lesion_count: int | None = None
+    # The folder that the slide is judged against, relative to the workspace, and the key of those two results
+    annotations: str = ""
+    judgement_key: str = ""
+    # The --overlap of the maps that were judged
+    judged_overlap: float = 0
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether the slide has been given annotations. Format 2 at first stored only the results."""
+        return bool(self.annotations or self.localisation) or self.lesion_count is not None
 
 
 def heatmap_results(folder: Path) -> ResultFolder[HeatmapHeader]:

@@ -8,7 +8,8 @@ import shapely
 from shapely import box
 
 from wsipipe.slides.tissue.annotations import Annotation, read_annotations
-from wsipipe.slides.tissue.regions import apply_regions, covered_share, outline_geojson
+from wsipipe.slides.tissue.lesions import covered_share, tumour_area
+from wsipipe.slides.tissue.regions import apply_regions, outline_geojson
 
 LEFT_HALF = np.tile(np.arange(10) < 5, (10, 1))
 TOP_ROWS = np.tile(np.arange(10)[:, None] < 3, (1, 10))
@@ -71,14 +72,14 @@ def test_covered_share_equals_each_patch_intersected_alone():
     tumour = shapely.Point(900, 1000).buffer(800) - box(640, 640, 1000, 900)
     coords = np.random.default_rng(0).permutation(np.indices((40, 40)).reshape(2, -1).T * 48)
     expected = [tumour.intersection(box(x, y, x + 64, y + 64)).area / 64**2 for x, y in coords]
-    assert covered_share([Annotation("Tumor", tumour)], coords, 64) == pytest.approx(expected, abs=1e-6)
+    assert covered_share(tumour, coords, 64) == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize(
     ("widths", "share"),
     [
         ({}, 0),
-        ({"": 40}, 0.4),
+        ({"": 40}, 0),
         ({"Tissue": 100, "Non-tumor": 90}, 0),
         ({"Tumor": 40, "Necrosis": 90}, 0.4),
         ({"metastases": 40, "normal": 10}, 0.3),
@@ -90,4 +91,4 @@ def test_covered_share_equals_each_patch_intersected_alone():
 )
 def test_which_classes_count_as_tumour(widths, share):
     drawn = [Annotation(label, box(0, 0, width, 100)) for label, width in widths.items()]
-    assert covered_share(drawn, np.array([[0, 0]]), 100) == pytest.approx([share])
+    assert covered_share(tumour_area(drawn, with_unnamed=False), np.array([[0, 0]]), 100) == pytest.approx([share])

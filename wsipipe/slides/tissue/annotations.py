@@ -35,13 +35,17 @@ class Annotation:
     geometry: shapely.Geometry
 
 
-def read_annotations(path: Path | str, bounds_origin_px: tuple[int, int]) -> list[Annotation]:
+def read_annotations(
+    path: Path | str, bounds_origin_px: tuple[int, int], *, may_be_blank: bool = False
+) -> list[Annotation]:
     """Return the file's areas with their holes cut out. Points and lines are left out."""
     path = Path(path)
     try:
         if Watchdog(path).read(lambda: regular_file_status(path)).st_size > MAX_FILE_MB * 1e6:
             raise ValueError(f"it is larger than {MAX_FILE_MB} MB")
         text = decode_text(Watchdog(path).read(path.read_bytes))[0].strip()
+        if may_be_blank and not text:
+            return []
         return [found for found in _parse(text, bounds_origin_px) if not found.geometry.is_empty]
     except (ValueError, ParseError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         cause = f"the field {error} is missing" if isinstance(error, KeyError) else error

@@ -1,4 +1,4 @@
-"""Between annotations and rasters: edit a tissue mask, export its outline, and score patches.
+"""Between annotations and rasters: edit a tissue mask, and export its outline.
 
 shapely is imported only where annotations are given, because the outline is exported for every slide.
 """
@@ -13,8 +13,6 @@ from typing import TYPE_CHECKING
 import cv2
 import numpy as np
 
-from wsipipe.diagnoses import is_benign, is_tumour
-
 if TYPE_CHECKING:
     from shapely import Geometry
 
@@ -27,14 +25,13 @@ _EXCLUDED = re.compile(
     r"|background|glass)s?(?![a-z])",
     re.IGNORECASE,
 )
-_CAMELYON_TUMOUR_GROUPS = ("_0", "_1")
 
 
 def apply_regions(
     mask: np.ndarray, annotations: Sequence[Annotation], origin_px: tuple[int, int], downsample: float
 ) -> np.ndarray:
     """Replace the mask by `Tissue` areas, restrict it to other areas, and remove excluded ones."""
-    tissue, excluded, others = _by_role(annotations)
+    tissue, excluded, others = by_role(annotations)
 
     def inside(areas: list[Annotation]) -> np.ndarray:
         return _rasterise([area.geometry for area in areas], mask.shape, origin_px, downsample)
@@ -71,34 +68,8 @@ def outline_geojson(
     return json.dumps({"type": "FeatureCollection", "features": features}, separators=(",", ":")).encode()
 
 
-def covered_share(annotations: Sequence[Annotation], coords: np.ndarray, patch_size_px: int) -> np.ndarray:
-    """Return float32 [N]: the share of each patch, given by its top-left corner, that is annotated as tumour."""
-    import shapely
-
-    shares = np.zeros(len(coords), np.float32)
-
-    def share_out(area: Geometry, patches: np.ndarray) -> None:
-        # Halving the patches and clipping the area keeps each intersection small, however long the outline is.
-        low, high = coords[patches].min(axis=0), coords[patches].max(axis=0) + patch_size_px
-        window = shapely.box(*low, *high)
-        area = area.intersection(window)
-        if area.area == 0:
-            return
-        if area.area >= window.area:
-            shares[patches] = 1
-        elif len(patches) <= 64:
-            boxes = shapely.box(*coords[patches].T, *(coords[patches] + patch_size_px).T)
-            shares[patches] = shapely.area(shapely.intersection(area, boxes)) / patch_size_px**2
-        else:
-            for half in np.array_split(patches[np.argsort(coords[patches, np.argmax(high - low)])], 2):
-                share_out(area, half)
-
-    if len(coords):
-        share_out(tumour_area(annotations), np.arange(len(coords)))
-    return shares
-
-
-def _by_role(annotations: Sequence[Annotation]) -> tuple[list[Annotation], list[Annotation], list[Annotation]]:
+def by_role(annotations: Sequence[Annotation]) -> tuple[list[Annotation], list[Annotation], list[Annotation]]:
+    """The areas of `Tissue`, those to leave out, and the others."""
     tissue, excluded, others = [], [], []
     for area in annotations:
         if area.label.casefold() == TISSUE_CLASS.casefold():
@@ -108,22 +79,6 @@ def _by_role(annotations: Sequence[Annotation]) -> tuple[list[Annotation], list[
         else:
             others.append(area)
     return tissue, excluded, others
-
-
-def tumour_area(annotations: Sequence[Annotation]) -> Geometry:
-    """All that is annotated as tumour, less what is marked benign or excluded within it."""
-    import shapely
-
-    from wsipipe.slides.tissue.annotations import cut_holes
-
-    _, excluded, others = _by_role(annotations)
-    benign = [area.geometry for area in others if is_benign(area.label)]
-    candidates = [area for area in others if not is_benign(area.label)]
-    tumours = [
-        area for area in candidates if is_tumour(area.label) or area.label in _CAMELYON_TUMOUR_GROUPS
-    ] or candidates
-    tumour = shapely.union_all([cut_holes(area.geometry, benign) for area in tumours])
-    return tumour.difference(shapely.union_all([area.geometry for area in excluded]))
 
 
 def _rasterise(

@@ -7,14 +7,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-from msgspec.structs import replace
 
 from wsipipe.recipes import digest
-from wsipipe.results import Maps, Target, decide
+from wsipipe.results import Maps, Target
 from wsipipe.slides.fingerprint import whole_hash
 from wsipipe.slides.overview import read_region
 from wsipipe.steps.annotation_files import AnnotationFolder
-from wsipipe.steps.inference.localisation import localisation_aucs
+from wsipipe.steps.inference.judged_maps import carry_judgement
 from wsipipe.steps.inference.model import Model
 from wsipipe.steps.inference.placement import Placement, place
 from wsipipe.steps.inference.scoring import Scoring
@@ -41,13 +40,6 @@ def _subtitle(model: Model, prediction: Prediction) -> str:
     if prediction.score.is_unlike_training:
         remarks.append("UNLIKE THE TRAINING SET")
     return " · ".join([*remarks, "for research only"])
-
-
-def _judged_column(target: Target, prediction: Prediction) -> int:
-    """The evidence that annotations judge: for the positive class of two, and else for the predicted one."""
-    if len(target.classes) <= 2:
-        return _shown_columns(target, prediction)[0]
-    return int(decide(prediction.score.scores, prediction.score.class_shares, target.task))
 
 
 def _shown_columns(target: Target, prediction: Prediction) -> list[int]:
@@ -90,13 +82,11 @@ class Drawing:
         """The header, and whether the stored heatmap was kept."""
         assert subject.slide and subject.file
         file, folder = finer or subject.file, self._folder
-        outline = self._annotations.file_of(subject.name) if self._annotations else None
-        inputs = (file.header.key, subject.slide.record.key(folder.folder), outline and whole_hash(outline))
-        key = digest(self._scoring.key(subject), self._picture_px, inputs, *["lesions"] * bool(self._annotations))
-        stored = folder.header(subject.slide_id, key)
+        keys, stored = self._keys(subject, file), folder.header(subject.slide_id)
         known = subject.labelled, subject.covariates
         if (
             stored
+            and stored.key in keys
             and (stored.prediction.labelled, stored.prediction.covariates) == known
             and folder.is_intact(subject.slide_id, stored)
         ):
@@ -110,28 +100,23 @@ class Drawing:
             with self._one_at_a_time:
                 prediction, maps = self._scoring.explain(subject, finer)
         header = HeatmapHeader(
-            key=key, patch_count=len(placed.coords), patch_size_level0=placed.patch_px, prediction=prediction
+            key=keys[0], patch_count=len(placed.coords), patch_size_level0=placed.patch_px, prediction=prediction
         )
         arrays = {"coords": placed.coords, "attention": maps.attention, "evidence": maps.evidence}
-        if self._annotations:
-            header = self._judge(header, outline, placed, maps, arrays)
+        if stored and stored.is_judged:
+            header, arrays = carry_judgement(folder, stored, header, arrays)
         self._write(header, placed, self._scene(placed, thumbnail.result(), prediction, maps), maps, arrays)
         return header, False
 
-    def _judge(
-        self, header: HeatmapHeader, outline: Path | None, placed: Placement, maps: Maps, arrays: dict[str, np.ndarray]
-    ) -> HeatmapHeader:
-        """Score the maps against the annotations, and add the detections to `arrays`."""
-        from wsipipe.slides.tissue.annotations import read_annotations  # shapely is slow to import
-        from wsipipe.steps.inference.detections import detect, may_lack_annotations
-
-        target, prediction = self._model.target, header.prediction
-        if not (outline or may_lack_annotations(target, prediction.labelled)):
-            return header
-        areas = read_annotations(outline, placed.slide.bounds_px[:2]) if outline else []
-        aucs = localisation_aucs(areas, placed, maps, _judged_column(target, prediction)) if outline else {}
-        lesion_count, arrays["detections"] = detect(target, placed, maps, areas)
-        return replace(header, localisation=aucs, lesion_count=lesion_count)
+    def _keys(self, subject: Subject, file: FeatureFile) -> list[str]:
+        """The heatmap's key, and then the one that it had while its annotations were part of it."""
+        assert subject.slide
+        scored, inputs = self._scoring.key(subject), (file.header.key, subject.slide.record.key(self._folder.folder))
+        keys = [digest(scored, self._picture_px, (*inputs, None))]
+        if self._annotations:
+            outline = self._annotations.file_of(subject.name)
+            keys.append(digest(scored, self._picture_px, (*inputs, outline and whole_hash(outline)), "lesions"))
+        return keys
 
     def _downsample(self, placed: Placement) -> float:
         return max(placed.slide.bounds_px[2:]) / self._picture_px

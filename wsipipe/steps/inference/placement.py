@@ -38,6 +38,12 @@ def place(known: KnownSlide, file: FeatureFile) -> Placement:
     return Placement(slide, mpp, *patches_on(known.record, slide, file))
 
 
+def place_again(known: KnownSlide, coords: np.ndarray, patch_px: int) -> Placement:
+    """Open the slide of a stored heatmap."""
+    slide = known.open()
+    return Placement(slide, _required_mpp(known.record, slide), coords, patch_px)
+
+
 def _required_mpp(record: SlideRecord, slide: Slide) -> float:
     if (mpp := mpp_of(record, slide)) is None:
         raise SlideError(f"{slide.path} has no resolution. Give its microns per pixel with --slide-mpp or --mpp-sheet.")
