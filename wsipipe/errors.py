@@ -14,6 +14,10 @@ class UsageError(WsipipeError):
     """A setting is unknown or out of range."""
 
 
+class TooFewPatientsError(WsipipeError):
+    """One target cannot be learnt from this cohort. Others may be."""
+
+
 class DamagedModelError(WsipipeError):
     """A file of a model is missing or damaged."""
 

@@ -94,6 +94,8 @@ class ImportedRecipe(msgspec.Struct, frozen=True, tag="imported", omit_defaults=
     width: int
     # From `import --name`. It keeps a cohort apart, and says nothing of the features.
     cohort: str = ""
+    # One embedding of each whole slide, in place of its patches' features
+    is_slide_level: bool = False
 
     @property
     def name(self) -> str:

@@ -73,6 +73,11 @@ def decide(probabilities: ArrayLike, class_shares: ArrayLike, task: Task = "clas
     return (running < running[..., -1:] / 2).sum(-1)
 
 
+def risk_group(patient_risk: float, cutoff: float | None) -> str:
+    """Either "high" or "low". A model without a cut-off is split at 0, the risk of its typical training patient."""
+    return "high" if patient_risk > (cutoff or 0) else "low"
+
+
 def counted(count: int, noun: str) -> str:
     """Such as "1 slide" or "1,200 slides"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

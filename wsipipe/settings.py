@@ -4,10 +4,21 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NewType, Protocol, TypeVar, dataclass_transform, get_args
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Literal,
+    NewType,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    dataclass_transform,
+    get_args,
+)
 
 import msgspec
 from msgspec import Meta
@@ -15,6 +26,7 @@ from msgspec import Meta
 from wsipipe.errors import UsageError
 from wsipipe.names import as_text
 from wsipipe.recipes import Precision
+from wsipipe.user_files import FrameSheet, is_data_frame
 
 CONFIG_NAME = "wsipipe.toml"
 DEFAULT_WORKSPACE = "wsipipe-out"
@@ -22,9 +34,13 @@ WORKSPACE_MARKER = ".wsipipe"
 DEFAULT_MPP, DEFAULT_SIZE_PX = 0.5, 256
 
 if TYPE_CHECKING:
+    import pandas
+
     PathLike = str | os.PathLike[str]
+    SheetLike: TypeAlias = PathLike | pandas.DataFrame
 else:
     PathLike = NewType("PathLike", str)  # paths are turned into text before they are checked
+    SheetLike = NewType("SheetLike", str)  # a DataFrame is not checked here, and becomes a FrameSheet
 
 
 class HasModule(Protocol):
@@ -65,8 +81,10 @@ MemoryGb = Annotated[
 ]
 Shard = Annotated[str | None, _help("Process only share I of N, counting from 0.", "I/N")]
 SlideMpp = Annotated[Mpp | None, _help("Microns per pixel of slides that state none.")]
-MppSheet = Annotated[PathLike | None, _help("Sheet of slide_id and mpp that overrides the slides' own values.", "FILE")]
-ManifestFile = Annotated[PathLike | None, _help("Sheet of slide_id and path, in place of SLIDES.", "FILE")]
+MppSheet = Annotated[
+    SheetLike | None, _help("Sheet of slide_id and mpp that overrides the slides' own values.", "FILE")
+]
+ManifestFile = Annotated[SheetLike | None, _help("Sheet of slide_id and path, in place of SLIDES.", "FILE")]
 Roi = Annotated[PathLike | None, _help("Folder of regions to keep or exclude, named after their slides.", "DIR")]
 Weights = Annotated[PathLike | None, _help("The encoder's weights or checkpoint, instead of downloading them.", "FILE")]
 MovedSlides = Annotated[PathLike | None, _help("Where the slides are now, if they have moved.", "DIR")]
@@ -163,7 +181,7 @@ class TrainingOptions(ColumnOptions):
     """What `train` and `run` share."""
 
     labels: Annotated[
-        PathLike | None, _help("The label sheet.  [default: labels.csv, here or beside the slides]", "FILE")
+        SheetLike | None, _help("The label sheet.  [default: labels.csv, here or beside the slides]", "FILE")
     ] = None
     target: Annotated[Columns, _help("The column to predict. Repeat it for one model each.", "COLUMN")] = "label"
     task: Annotated[Literal["classification", "ordinal", "regression"], _help("What the target column holds.")] = (
@@ -194,12 +212,13 @@ class TrainingOptions(ColumnOptions):
     )
     folds: Annotated[int, Meta(ge=2, le=100), _help("Cross-validation folds.")] = 5
     splits: Annotated[
-        PathLike | None, _help("Your own folds: a sheet, a model's splits.csv, or a folder of CLAM's.", "FILE|DIR")
+        SheetLike | None, _help("Your own folds: a sheet, a model's splits.csv, or a folder of CLAM's.", "FILE|DIR")
     ] = None
     repeats: Annotated[int, Meta(ge=1, le=100), _help("Repeats of the cross-validation.")] = 1
     seed: Annotated[Seed, _help("Seed of the folds and of training.")] = 0
     group_by: Annotated[Literal["auto", "patient", "site"], _help("What folds keep whole.")] = "auto"
     pool_patients: Annotated[bool, _help("Pool each patient's slides into one bag.")] = False
+    mixed_roi: Annotated[bool, _help("Train although only some slides are cut down to their --roi outlines.")] = False
     memory_gb: MemoryGb = None
     overwrite: Annotated[bool, _help("Replace a finished model of this name that has other settings.")] = False
     gpu: Gpu = False
@@ -241,7 +260,9 @@ class ScoreSettings(Settings):
 class PredictSettings(ColumnOptions, ScoreSettings):
     """The options of `predict`."""
 
-    labels: Annotated[PathLike | None, _help("A sheet of labels to evaluate against, or of covariates.", "FILE")] = None
+    labels: Annotated[SheetLike | None, _help("A sheet of labels to evaluate against, or of covariates.", "FILE")] = (
+        None
+    )
     subgroups: Subgroups = None
 
 
@@ -316,6 +337,7 @@ _TEXT_OPTIONS = (
     *("target", "time", "event", "censored", "positive", "name", "encoder", "features", "order"),
     *("covariates", "subgroups", "slide_column", "case_column", "site_column"),
 )
+_SHEET_OPTIONS = ("labels", "splits", "manifest", "mpp_sheet")
 
 
 def listed(columns: Columns | None) -> list[str]:
@@ -351,10 +373,15 @@ def require_known(keys: Mapping[str, object], known: list[str], where: str = "")
 
 def _convert(values: Mapping[str, object], kind: type[S], where: str = "") -> S:
     require_known(values, option_names(kind), where)
-    plain = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in values.items()}
+    frames = {key: FrameSheet(values[key], key) for key in _SHEET_OPTIONS if is_data_frame(values.get(key))}
+    plain = {
+        key: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for key, value in values.items()
+        if key not in frames
+    }
     plain |= {key: _as_texts(value) for key, value in plain.items() if key in _TEXT_OPTIONS}
     try:
-        return msgspec.convert(plain, kind, strict=False)
+        return replace(msgspec.convert(plain, kind, strict=False), **frames)
     except msgspec.ValidationError as error:
         reason, _, place = str(error).partition(" - at `$.")
         key = re.split(r"\W", place)[0]

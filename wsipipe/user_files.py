@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,6 +22,24 @@ _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "mac-roman", "gb18030", "big5", "cp932", "cp949"),
 )
+
+
+class FrameSheet:
+    """A pandas DataFrame that was given in place of a sheet's file, for the option `name`."""
+
+    def __init__(self, frame: Any, name: str) -> None:
+        self.frame, self._name = frame, name
+
+    def __str__(self) -> str:
+        return f"{self._name} DataFrame"
+
+
+SheetSource = Path | FrameSheet
+
+
+def is_data_frame(value: object) -> bool:
+    """Whoever has a DataFrame has imported pandas, so this need not."""
+    return "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame)
 
 
 def decode_text(content: bytes) -> tuple[str, str]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from wsipipe.cohort.labels import load_cohort, read_label_sheet
 from wsipipe.results import counted
-from wsipipe.settings import Config, PathLike, TrainSettings
+from wsipipe.settings import Config, PathLike, SheetLike, TrainSettings
 from wsipipe.steps.context import open_workspace
 from wsipipe.steps.labelling import find_sheet, target_of
 from wsipipe.steps.selection import choose_features
@@ -94,7 +94,7 @@ class Bags(Mapping[str, Bag]):
 
     def dataset(
         self,
-        labels: PathLike | None = None,
+        labels: SheetLike | None = None,
         *,
         target: str | None = None,
         task: Literal["classification", "ordinal", "regression"] | None = None,

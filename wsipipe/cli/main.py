@@ -7,6 +7,7 @@ import os
 import shlex
 import signal
 import sys
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -42,6 +43,20 @@ def _remove_if_confirmed(*, yes: bool, **arguments: Any) -> Any:
     raise WsipipeError("Nothing was removed. To go ahead without being asked, add --yes.")
 
 
+def _show_failures(failed: dict[str, str]) -> None:
+    """Slides that failed for the very same reason share a line."""
+    from wsipipe.workspace.outcome import some_of
+
+    by_reason = defaultdict(list)
+    for slide_id, reason in sorted(failed.items()):
+        by_reason[reason].append(slide_id)
+    reasons = list(by_reason)
+    for reason in reasons[:_FAILURES_SHOWN]:
+        click.echo(f"Failed: {some_of(by_reason[reason])}: {reason}", err=True)
+    if others := [slide_id for reason in reasons[_FAILURES_SHOWN:] for slide_id in by_reason[reason]]:
+        click.echo(f"Failed too: {some_of(others)}", err=True)
+
+
 def _call(function: str, arguments: dict[str, Any]) -> None:
     verbose, places = arguments.pop("verbose"), {f"--{name}": arguments[name] for name in ("workspace", "config")}
     if arguments["config"] is None and Path(settings.CONFIG_NAME).exists():
@@ -61,11 +76,7 @@ def _call(function: str, arguments: dict[str, Any]) -> None:
     except KeyboardInterrupt as stop:
         number = signal.SIGTERM if isinstance(stop, stopping.Terminated) else signal.SIGINT
         _fail(stopping.MESSAGE, 128 + number)
-    failures = sorted(outcome.failed.items())
-    for slide_id, reason in failures[:_FAILURES_SHOWN]:
-        click.echo(f"Failed: {slide_id}: {reason}", err=True)
-    if len(failures) > _FAILURES_SHOWN:
-        click.echo(f"Failed too: {', '.join(slide_id for slide_id, _ in failures[_FAILURES_SHOWN:])}", err=True)
+    _show_failures(outcome.failed)
     for line in outcome.lines:
         click.echo(as_text(line))
     if outcome.next_command:
@@ -73,7 +84,7 @@ def _call(function: str, arguments: dict[str, Any]) -> None:
             f" {flag} {shlex.quote(path)}" for flag, path in places.items() if path and flag not in outcome.next_command
         )
         click.echo(as_text(f"Next: {outcome.next_command}{''.join(flags)}"))
-    sys.exit(SOME_SLIDES_FAILED if failures else 0)
+    sys.exit(SOME_SLIDES_FAILED if outcome.failed else 0)
 
 
 class _InOrderOfUse(click.Group):
@@ -148,7 +159,7 @@ _add(
 _add("demo", "Draw a small synthetic cohort and run everything on it.", *options_of(settings.DemoSettings))
 _add(
     "import",
-    "Take in features made by CLAM, TRIDENT or STAMP, or bare .pt tensors.",
+    "Take in a folder of features made by CLAM, TRIDENT or STAMP or of .pt tensors, or a table of slide embeddings.",
     click.Argument(["folder"]),
     *options_of(settings.ImportSettings),
     function="import_features",

@@ -4,17 +4,20 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
 from wsipipe.cohort.sheets import Sheet
 
 # "None" and "unknown" are not here: both are real classes in pathology.
-_MISSING = {"", "na", "n/a", "#n/a", "n.a.", "nan", "null", "<na>", "-", "--", "'--", "–", "—", "?", "."}
-_MISSING |= {"#value!", "#ref!", "#div/0!", "#name?"}
-# As GDC and TCGA write them
-_MISSING |= {"[not available]", "[not applicable]", "[not evaluated]", "[not reported]", "[unknown]", "[discrepancy]"}
-_MISSING |= {"[completed]", "[pending]", "not reported", "not allowed to collect"}
+_MISSING = {"", "na", "n/a", "#n/a", "n.a.", "n.a", "nan", "nat", "null", "<na>", "-", "--", "---", "–", "—", "?", "."}
+_MISSING |= {"#value!", "#ref!", "#div/0!", "#name?", "#num!", "#null!"}
+# As GDC, TCGA, cBioPortal, CPTAC and SEER write them, with or without brackets
+_MISSING_WORDS = re.compile(
+    r"\[?(data )?not (available|applicable|evaluated|reported|performed|assessed|done|tested|allowed to collect)\]?"
+    r"|\[(unknown|discrepancy|completed|pending|redacted)\]|missing|no data|blank\(s\)|unknown/not reported"
+)
+_SIGN = re.compile(r"\++|\+/-|±")
 _ANSWERS = {"1": True, "true": True, "yes": True, "y": True, "0": False, "false": False, "no": False, "n": False}
 _STATUS_WORDS = dict.fromkeys(("dead", "deceased", "recurred/progressed", "recurred", "progressed"), True)
 _STATUS_WORDS |= dict.fromkeys(("alive", "living", "diseasefree", "censored"), False)
@@ -26,21 +29,30 @@ _WITH_COMMA = re.compile(_NUMBER.format(group="[.' ]", point=","))
 
 def is_missing(cell: str) -> bool:
     """Whether a cell is blank, or holds one of the marks that people and exports write for a blank."""
-    return cell.casefold() in _MISSING
+    return cell.casefold() in _MISSING or bool(_MISSING_WORDS.fullmatch(cell.casefold().replace("_", " ")))
 
 
-def missing_cells(column: Sequence[str], *, of_classes: bool) -> list[bool]:
-    """Among classes, a dash beside a plus means negative. Among numbers and events, "unknown" is a blank."""
-    if not of_classes:
-        return [is_missing(cell) or cell.casefold() == "unknown" for cell in column]
-    signs = {"-", "–"} if "+" in column else set()
-    return [is_missing(cell) and cell not in signs for cell in column]
+def is_unknown(cell: str) -> bool:
+    """As `is_missing`, for all but classes, among which "unknown" may be one."""
+    return is_missing(cell) or cell.casefold() == "unknown"
+
+
+def blank_cells(
+    column: Sequence[str], categories: Iterable[str] = (), is_blank: Callable[[str], bool] = is_missing
+) -> list[bool]:
+    """Whether each cell is blank. One of a model's `categories` never is, and a dash beside a plus means negative."""
+    different = set(column)
+    meaningful = {text_key(name) for name in categories if name}
+    if any(map(_SIGN.fullmatch, different)):
+        meaningful.add("-")
+    blank = {cell for cell in different if is_blank(cell) and text_key(cell) not in meaningful}
+    return [cell in blank for cell in column]
 
 
 @lru_cache(maxsize=4096)  # a column has few different labels
 def text_key(cell: str) -> str:
     """Equal for spellings of one value: Tumor and TUMOR, 1 and 1.0."""
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", _plain(cell).casefold().removesuffix("."))
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", _plain(cell).replace("–", "-").casefold().removesuffix("."))
 
 
 def commonest_spellings(cells: Iterable[str]) -> dict[str, str]:
@@ -61,8 +73,10 @@ def is_number(cell: str) -> bool:
 
 
 def read_numbers(sheet: Sheet, name: str, rows: Sequence[int]) -> list[float]:
-    """The column as a whole decides whether a comma marks decimals or thousands."""
+    """The column as a whole decides whether a comma marks decimals or thousands. Percentages lose their sign."""
     column = [_plain(cell) for cell in sheet.column(name)]
+    if all(column[row].endswith("%") for row in rows):
+        column = [cell.rstrip("% ") for cell in column]
     for row in rows:
         if not is_number(column[row]):
             raise sheet.error(
@@ -87,6 +101,11 @@ def read_numbers(sheet: Sheet, name: str, rows: Sequence[int]) -> list[float]:
         if not math.isfinite(number):
             raise sheet.error(row, f"{name} is {column[row]!r}, which is too large. Correct it.")
     return numbers
+
+
+def is_yes_or_no(cell: str) -> bool:
+    """Whether a cell is an answer such as 1 or "no", whose meaning depends on its column."""
+    return text_key(cell) in _ANSWERS
 
 
 def read_events(sheet: Sheet, name: str, rows: Sequence[int], *, marks_censoring: bool) -> list[bool]:

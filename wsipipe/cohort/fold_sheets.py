@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from wsipipe.cohort.cells import is_missing
 from wsipipe.cohort.ids import SlideFinder, id_key
-from wsipipe.cohort.matching import match_rows
+from wsipipe.cohort.matching import id_column, match_rows
 from wsipipe.cohort.sheets import Sheet, read_sheet
 from wsipipe.errors import WsipipeError
 from wsipipe.results import Cohort
+from wsipipe.user_files import SheetSource
 
 MAX_FOLDS = 100
 SIDES = {
@@ -44,11 +45,11 @@ class _Entry(NamedTuple):
     side: str
 
 
-def read_folds(path: Path, cohort: Cohort) -> GivenFolds:
+def read_folds(source: SheetSource, cohort: Cohort) -> GivenFolds:
     """The folds of --splits, for the cohort's slides."""
-    if path.is_dir():
-        return _from_clam(path, cohort)
-    return folds_in_sheet(read_sheet(path, []), cohort)
+    if isinstance(source, Path) and source.is_dir():
+        return _from_clam(source, cohort)
+    return folds_in_sheet(read_sheet(source, []), cohort)
 
 
 def _number(sheet: Sheet, row: int, column: str, cell: str) -> int:
@@ -93,7 +94,7 @@ def _entries(sheet: Sheet, used_rows: set[int]) -> Iterator[_Entry]:
 def _entries_with_sides(sheet: Sheet, repeats: list[int], folds: list[int | None]) -> Iterator[_Entry]:
     cells = enumerate(sheet.column("split"))
     sides = {row: _side(sheet, row, "split", cell) for row, cell in cells if not is_missing(cell)}
-    numbers, ids = {folds[row] for row in sides}, sheet.column("slide_id" if sheet.has("slide_id") else "case_id")
+    numbers, ids = {folds[row] for row in sides}, sheet.column(id_column(sheet))
     if len(numbers - {None}) > 1 and (None in numbers or len({ids[row] for row in sides}) == len(sides)):
         raise WsipipeError(
             f"{sheet.path} has a fold and a split column, but no row for each slide in each fold. Remove one of them."

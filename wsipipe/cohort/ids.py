@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Iterable
 from wsipipe.names import slide_id_in_cell
 
 _BARCODE = re.compile(r"TCGA-([0-9A-Z]{2})-[0-9A-Z]{4}(?![0-9A-Z])", re.IGNORECASE)
+_SAMPLE_BARCODE = re.compile(rf"{_BARCODE.pattern}-(\d\d)(?!\d)", re.IGNORECASE)
+_NORMAL_SAMPLE_TYPES = range(10, 20)
 _WORD_END = re.compile(r"(?<=[^\W_])(?=[\W_]|$)")
 
 
@@ -19,6 +21,16 @@ def tcga_patient(name: str) -> str | None:
 def tcga_site(name: str) -> str | None:
     """The two characters of the tissue source site, if the name starts with a barcode."""
     return match[1].upper() if (match := _BARCODE.match(name)) else None
+
+
+def tcga_sample_type(name: str) -> int | None:
+    """The code after the patient's barcode: 1 for a primary tumour, 6 for a metastasis, 11 for normal tissue."""
+    return int(match[2]) if (match := _SAMPLE_BARCODE.match(name)) else None
+
+
+def is_tcga_normal(name: str) -> bool:
+    """Whether the name starts with the barcode of a sample of normal tissue."""
+    return tcga_sample_type(name) in _NORMAL_SAMPLE_TYPES
 
 
 def id_key(name: str) -> str:

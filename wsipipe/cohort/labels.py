@@ -1,29 +1,40 @@
 """Joins a label sheet and the known slides into a cohort."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from wsipipe.cohort.cells import is_missing, text_key
 from wsipipe.cohort.groups import link
-from wsipipe.cohort.ids import id_key, tcga_patient, tcga_site
-from wsipipe.cohort.matching import match_rows, patient_in_cell, patient_rows
+from wsipipe.cohort.ids import id_key, is_tcga_normal, tcga_patient, tcga_site
+from wsipipe.cohort.matching import NO_SLIDE, match_rows, names_its_sample, patient_in_cell, patient_rows
+from wsipipe.cohort.patient_checks import require_unique_case_ids
 from wsipipe.cohort.sheets import Sheet, read_sheet
 from wsipipe.cohort.targets import blank_rows, read_target, target_columns
 from wsipipe.errors import WsipipeError
 from wsipipe.names import name_as_text, slide_id_in_cell
 from wsipipe.results import Cohort, Exclusion, LabelledBag, Target, counted
+from wsipipe.user_files import SheetSource
 
 BLANK_LABEL = "blank label"
 NO_FEATURES = "labelled slide without features"
 TRAINED_ON = "the model was trained on this slide or patient"
+NORMAL_SAMPLE = "normal tissue by its TCGA barcode, which only a row of its own can label"
 
 
-def read_label_sheet(path: Path, target: Target, headings: Mapping[str, str] | None = None) -> Sheet:
+class Patient(NamedTuple):
+    """Whose slide it is, as a sheet says."""
+
+    case_id: str
+    site: str | None
+
+
+def read_label_sheet(source: SheetSource, target: Target, headings: Mapping[str, str] | None = None) -> Sheet:
     """The table that has ids and the target's columns."""
-    return read_sheet(path, target_columns(target), headings=headings)
+    return read_sheet(source, target_columns(target), headings=headings)
 
 
 def load_cohort(
@@ -33,12 +44,14 @@ def load_cohort(
     without_features: Mapping[str, str] | None = None,
     *,
     pool_patients: bool = False,
-    trained_on: Sequence[LabelledBag] = (),
+    trained_on: Collection[str] = (),
+    cores: Mapping[str, int] | None = None,
 ) -> Cohort:
     """Label the slides in `fingerprints` (id -> content). `without_features` gives a reason for each other known id.
 
-    To evaluate a model, pass its own `Cohort.target`, which fixes the classes, and its bags as `trained_on`.
-    The cohort has no bags if the model was trained on them all.
+    To evaluate a model, pass its own `Cohort.target`, which fixes the classes, and the slides of its patients as
+    `trained_on`. The cohort has no bags if the model was trained on them all. `cores` numbers the slides that are
+    separate parts of one scan, as those of a tissue microarray are.
     """
     without_features = {name: why for name, why in (without_features or {}).items() if name not in fingerprints}
     sheet = sheet if isinstance(sheet, Sheet) else read_label_sheet(sheet, target)
@@ -50,6 +63,8 @@ def load_cohort(
     for slide_id, rows in rows_by_slide.items():
         if all(blank[row] for row in rows):
             exclusions.append(Exclusion(slide_id, BLANK_LABEL, f"row {sheet.row_numbers[rows[0]]}"))
+        elif is_tcga_normal(slide_id) and not names_its_sample(sheet, slide_id, rows):
+            exclusions.append(Exclusion(slide_id, NORMAL_SAMPLE))
         elif slide_id in without_features:
             exclusions.append(Exclusion(slide_id, NO_FEATURES, without_features[slide_id]))
         else:
@@ -58,10 +73,12 @@ def load_cohort(
         raise _nothing_left(sheet, exclusions)
 
     target, bags = _slide_bags(sheet, target, labelled, fingerprints, cases)
-    notes = _notes(sheet, bags)
-    groups = link([_identities(bag) for bag in (*bags, *trained_on)])
-    seen = set(groups[len(bags) :])
-    bags = [replace(bag, group=group) for bag, group in zip(bags, groups, strict=False)]
+    require_unique_case_ids(sheet, ((bag.case_id, bag.site) for bag in bags if not bag.case_is_assumed))
+    contents = _contents(bags, cores or {})
+    notes = _notes(sheet, bags, contents, cores or {})
+    groups = link([_identities(bag, contents[bag.name]) for bag in bags])
+    bags = [replace(bag, group=group) for bag, group in zip(bags, groups, strict=True)]
+    seen = {bag.group for bag in bags if bag.name in trained_on}
     exclusions += [Exclusion(bag.name, TRAINED_ON) for bag in bags if bag.group in seen]
     bags = [bag for bag in bags if bag.group not in seen]
     pooled = _pool(path, bags) if pool_patients else bags
@@ -78,11 +95,13 @@ def load_cohort(
     )
 
 
-def read_case_ids(sheet: Sheet, slide_ids: Collection[str]) -> dict[str, str]:
+def read_patients(sheet: Sheet, slide_ids: Collection[str]) -> dict[str, Patient]:
     """The patient of each slide for which the sheet gives one, with a label or without."""
     rows_by_slide, _ = match_rows(sheet, slide_ids)
-    cases = _cases_of_rows(sheet, rows_by_slide)
-    return {name: case for name, rows in rows_by_slide.items() for row in rows if (case := cases[row])}
+    cases, sites = _cases_of_rows(sheet, rows_by_slide), _one_spelling(sheet.column("site"))
+    return {
+        name: Patient(case, sites[row]) for name, rows in rows_by_slide.items() for row in rows if (case := cases[row])
+    }
 
 
 def _cases_of_rows(sheet: Sheet, rows_by_slide: dict[str, list[int]]) -> list[str | None]:
@@ -110,7 +129,8 @@ def _nothing_left(sheet: Sheet, exclusions: list[Exclusion]) -> WsipipeError:
     found = "; ".join(f"{reason}: {count}, such as {example[reason]!r}" for reason, count in counts.items())
     why = next((exclusion.detail for exclusion in exclusions if exclusion.reason == NO_FEATURES), "")
     fixes = {BLANK_LABEL: "Fill in the labels, or check --target.", NO_FEATURES: f"That slide: {why}"}
-    by_ids = "Use the slides' file names as ids" + (
+    hint = next((left.detail for left in exclusions if left.reason == NO_SLIDE and "?" in left.detail), "")
+    by_ids = f"{hint and f'See {hint} '}Use the slides' file names as ids" + (
         "." if sheet.has("slide_id") else ", and name that column with --slide-column."
     )
     fix = next((fixes[reason] for reason in fixes if reason in counts), by_ids)
@@ -162,14 +182,24 @@ def _one_spelling(cells: list[str]) -> list[str | None]:
     return [None if is_missing(cell) else spellings[text_key(cell)] for cell in cells]
 
 
-def _identities(bag: LabelledBag) -> list[tuple[str, str]]:
-    keys = [("content", fingerprint) for fingerprint in bag.fingerprints if fingerprint]
+def _contents(bags: list[LabelledBag], cores: Mapping[str, int]) -> dict[str, str]:
+    """What each slide shows. Parts of one scan are told apart only if the sheet names the patients of them all."""
+    in_doubt = {bag.fingerprints[0] for bag in bags if bag.case_is_assumed}
+    return {
+        bag.name: f"{scan}/{cores[bag.name]}" if bag.name in cores and scan not in in_doubt else scan
+        for bag in bags
+        for scan in bag.fingerprints
+    }
+
+
+def _identities(bag: LabelledBag, content: str) -> list[tuple[str, str]]:
+    keys = [("content", content)] if content else []
     keys += [("patient", id_key(patient)) for patient in map(tcga_patient, bag.slide_ids) if patient]
-    # A slide's id stands in for an unknown patient, and says nothing about a namesake in another cohort.
+    # A slide's id stands in for an unknown patient, and says nothing about a patient of that name.
     return keys if bag.case_is_assumed else [*keys, ("patient", id_key(bag.case_id))]
 
 
-def _notes(sheet: Sheet, bags: list[LabelledBag]) -> list[str]:
+def _notes(sheet: Sheet, bags: list[LabelledBag], contents: Mapping[str, str], cores: Mapping[str, int]) -> list[str]:
     notes = []
     if not sheet.encoding.lower().startswith(("utf", "ascii")):
         notes.append(
@@ -183,12 +213,13 @@ def _notes(sheet: Sheet, bags: list[LabelledBag]) -> list[str]:
         )
     copies = defaultdict(list)
     for bag in bags:
-        copies[bag.fingerprints[0]].append(bag)
-    for fingerprint, same in copies.items():
-        if fingerprint and len(same) > 1:
-            conflict = " with different labels" if len({(bag.value, bag.event) for bag in same}) > 1 else ""
-            names = " and ".join(bag.name for bag in same)
-            notes.append(f"{names} are copies of one slide{conflict}. They stay on the same side of every split.")
+        copies[contents[bag.name]].append(bag)
+    for same in (same for content, same in copies.items() if content and len(same) > 1):
+        conflict = " with different labels" if len({(bag.value, bag.event) for bag in same}) > 1 else ""
+        are_parts = len({cores.get(bag.name) for bag in same}) > 1
+        tie = "parts of one scan, and not all have a case_id" if are_parts else f"copies of one slide{conflict}"
+        names = " and ".join(bag.name for bag in same)
+        notes.append(f"{names} are {tie}. They stay on the same side of every split.")
     return notes
 
 

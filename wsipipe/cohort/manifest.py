@@ -8,6 +8,7 @@ from wsipipe.cohort.cells import is_missing
 from wsipipe.cohort.sheets import Sheet, read_sheet
 from wsipipe.cohort.slide_mpp import mpp_by_slide
 from wsipipe.names import as_system, slide_id_in_cell
+from wsipipe.user_files import SheetSource
 
 
 class Manifest(NamedTuple):
@@ -18,9 +19,9 @@ class Manifest(NamedTuple):
     regions: dict[str, Path] | None
 
 
-def read_manifest(path: Path) -> Manifest:
-    """Relative paths start at the sheet's folder. No file that it names is looked at."""
-    sheet = read_sheet(path, ["path"], ids=["manifest_id"])
+def read_manifest(source: SheetSource) -> Manifest:
+    """Relative paths start at the sheet's folder, or for a DataFrame here. No file that it names is looked at."""
+    sheet = read_sheet(source, ["path"], ids=["manifest_id"])
     slide_ids = [slide_id_in_cell(cell) for cell in sheet.column("manifest_id")]
     for row, (slide_id, cell) in enumerate(zip(slide_ids, sheet.column("path"), strict=True)):
         if is_missing(cell) or not slide_id:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from wsipipe.cohort.ids import SlideFinder, id_key, patients_in_name
+from wsipipe.cohort.ids import SlideFinder, id_key, patients_in_name, tcga_patient, tcga_sample_type
 from wsipipe.cohort.sheets import Sheet
 from wsipipe.results import Exclusion
 
@@ -17,7 +17,7 @@ PATIENT_ROW = "row for a patient, among rows for slides"
 def match_rows(sheet: Sheet, slide_ids: Collection[str]) -> tuple[dict[str, list[int]], list[Exclusion]]:
     """The rows that speak of each slide, in order of slide id."""
     by_slide = sheet.has("slide_id")
-    if not by_slide:
+    if sheet.has("case_id") and not by_slide:
         _refuse_slides_among_patients(sheet, slide_ids)
     rows_by_slide, hints = (_by_slide if by_slide else _by_patient)(sheet, slide_ids)
     used = {row for rows in rows_by_slide.values() for row in rows}
@@ -28,11 +28,23 @@ def match_rows(sheet: Sheet, slide_ids: Collection[str]) -> tuple[dict[str, list
             PATIENT_ROW if row in of_patients else NO_SLIDE,
             f"row {sheet.row_numbers[row]}{hints.get(row, '')}",
         )
-        for row, cell in enumerate(sheet.column("slide_id" if by_slide else "case_id"))
+        for row, cell in enumerate(sheet.column(id_column(sheet)))
         if row not in used
     ]
     exclusions += [Exclusion(slide_id, NO_ROW) for slide_id in sorted(slide_ids) if slide_id not in rows_by_slide]
     return dict(sorted(rows_by_slide.items())), exclusions
+
+
+def id_column(sheet: Sheet) -> str:
+    """The column by which the sheet's rows are matched to slides."""
+    return next(filter(sheet.has, ("slide_id", "case_id")), "sample_id")
+
+
+def names_its_sample(sheet: Sheet, slide_id: str, rows: Sequence[int]) -> bool:
+    """Whether a TCGA slide's rows are about that slide or its type of sample, and not only about its patient."""
+    columns = [sheet.position(name) for name in ("sample_id", "case_id")]
+    cells = (cell for row in rows for at, cell in enumerate(sheet.rows[row]) if at in columns)
+    return sheet.has("slide_id") or tcga_sample_type(slide_id) in map(tcga_sample_type, cells)
 
 
 def patient_in_cell(cell: str) -> str:
@@ -78,11 +90,12 @@ def _by_slide(sheet: Sheet, slide_ids: Collection[str]) -> tuple[dict[str, list[
 
 
 def _by_patient(sheet: Sheet, slide_ids: Collection[str]) -> tuple[dict[str, list[int]], dict[int, str]]:
-    cases = sheet.column("case_id")
+    samples = sheet.column("sample_id")
+    cases = sheet.column("case_id") if sheet.has("case_id") else [tcga_patient(cell) or cell for cell in samples]
     rows_by_case = defaultdict(list)
     for row, case_id in enumerate(cases):
         rows_by_case[id_key(patient_in_cell(case_id))].append(row)
-    samples, rows_by_slide = [id_key(cell) for cell in sheet.column("sample_id")], {}
+    rows_by_slide = {}
     for slide_id in slide_ids:
         matches = [rows_by_case[key] for key in patients_in_name(slide_id, rows_by_case)]
         if len(matches) > 1:
@@ -91,8 +104,18 @@ def _by_patient(sheet: Sheet, slide_ids: Collection[str]) -> tuple[dict[str, lis
                 f"slide {slide_id} could belong to patient {cases[matches[0][0]]} or {cases[matches[1][0]]}. "
                 "Add a slide_id column.",
             )
-        if matches:
-            # cBioPortal and GDC have a row for each sample, such as a patient's primary tumour and its metastasis.
-            of_sample = [row for row in matches[0] if samples[row] and id_key(slide_id).startswith(samples[row])]
-            rows_by_slide[slide_id] = of_sample or matches[0]
-    return rows_by_slide, {}
+        if matches and (rows := _rows_of_sample(slide_id, matches[0], samples)):
+            rows_by_slide[slide_id] = rows
+    unmatched = SlideFinder([slide_id for slide_id in slide_ids if slide_id not in rows_by_slide])
+    lookalikes = enumerate(map(unmatched.lookalike, cases))
+    return rows_by_slide, {row: f"; did you mean {slide_id}?" for row, slide_id in lookalikes if slide_id}
+
+
+def _rows_of_sample(slide_id: str, rows: list[int], samples: list[str]) -> list[int]:
+    """cBioPortal and GDC have a row for each sample, such as a patient's primary tumour and its metastasis."""
+    if exact := [row for row in rows if samples[row] and id_key(slide_id).startswith(id_key(samples[row]))]:
+        return exact
+    if (own_type := tcga_sample_type(slide_id)) is None:
+        return rows
+    # A diagnostic slide has the vial Z, whichever vial of its sample was sequenced.
+    return [row for row in rows if tcga_sample_type(samples[row]) in (own_type, None)]

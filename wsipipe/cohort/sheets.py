@@ -1,6 +1,7 @@
-"""Reads a CSV, TSV or Excel sheet as people save it, into named columns of text."""
+"""Reads a CSV, TSV or Excel sheet as people save it, or a DataFrame, into named columns of text."""
 
 import csv
+import hashlib
 import io
 import re
 import unicodedata
@@ -13,7 +14,8 @@ from typing import NamedTuple
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
 from wsipipe.errors import WsipipeError
-from wsipipe.user_files import decode_text
+from wsipipe.recipes import digest
+from wsipipe.user_files import FrameSheet, SheetSource, decode_text
 
 MAX_FILE_MB = 64
 MAX_ROWS = 200_000
@@ -34,7 +36,7 @@ _HEADINGS = {
         *("caseid", "patientid", "patient", "case", "subjectid", "subject", "participantid", "pid"),
         *("patientidentifier", "submitterid"),
     ),
-    "sample_id": ("samplesubmitterid", "samplessubmitterid", "sampleid", "sampleidentifier"),
+    "sample_id": ("samplesubmitterid", "samplessubmitterid", "sampleid", "sampleidentifier", "sample"),
     "site": ("site", "siteid", "center", "centre", "hospital", "institution"),
     "fold": ("fold", "foldid", "cvfold", "kfold", "testfold"),
     # Of a manifest, where a file's name is its path and not its id
@@ -45,6 +47,8 @@ _HEADINGS = {
 _FLAGS = {"slide_id": "--slide-column", "case_id": "--case-column", "site": "--site-column"}
 _GDC_COLUMN = re.compile(r"(cases|demographic|diagnoses|treatments|follow_ups|exposures|project|samples|slides)\.")
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff\x00\x1a]")
+# The apostrophe that keeps a spreadsheet from running text, as wsipipe's own tables have it
+_FORMULA_GUARD = re.compile(r"(^|[;\t\r\n])'(?=[\s\"]*[=+@-])")
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,9 @@ class Sheet:
     encoding: str = "utf-8"
     # The user's own headings, by the usual ones that they stand for
     headings: Mapping[str, str] = field(default_factory=dict)
+
+    # A few digits that change with its content
+    digest: str = ""
 
     def position(self, name: str) -> int | None:
         """Which column this is, so that two names for one column can be told."""
@@ -74,6 +81,10 @@ class Sheet:
         if any(column != columns[0] for column in columns[1:]):
             raise WsipipeError(f"{self.path}: {len(columns)} different columns are named {name!r}. Keep one.")
         return columns[0] if columns else [""] * len(self.rows)
+
+    def is_about_sites(self, name: str) -> bool:
+        """Whether this is the column of hospitals, or has one of its usual headings."""
+        return self.position(name) == self.position("site") or is_site_heading(name)
 
     def only(self, *names: str) -> "Sheet":
         """The same rows, with just those of these columns that it has."""
@@ -100,22 +111,34 @@ class _Wanted(NamedTuple):
     def is_in(self, row: list[str], name: str) -> bool:
         return bool(_positions(row, name, self.headings_in(row)))
 
+    def is_header(self, row: list[str]) -> bool:
+        has_ids = any(self.is_in(row, name) for name in self.ids) if self.ids else sum(map(bool, row)) > 1
+        return has_ids and all(self.is_in(row, name) for name in self.columns)
+
+
+def is_site_heading(name: str) -> bool:
+    """Whether a column of this name would usually hold hospitals."""
+    return _column_key(name) in _HEADINGS["site"]
+
 
 def read_sheet(
-    path: Path,
+    source: SheetSource,
     columns: Sequence[str],
-    ids: Sequence[str] = ("slide_id", "case_id"),
+    ids: Sequence[str] = ("slide_id", "case_id", "sample_id"),
     headings: Mapping[str, str] | None = None,
     *,
     likely_headings: Mapping[str, str] | None = None,
     remedy: str = "name the right one with --target (for survival: --time)",
+    max_mb: int = MAX_FILE_MB,
 ) -> Sheet:
-    """The table whose header has all of `columns` and at least one of `ids`.
+    """The table whose header has all of `columns` and at least one of `ids`, if any are named.
 
     `headings` are as a Sheet's, and `likely_headings` hold where the sheet has them. `remedy` is for a missing column.
     """
     wanted = _Wanted([*(headings or {}), *columns], ids, headings or {}, likely_headings or {}, remedy)
-    content = _read_bytes(path)
+    if isinstance(source, FrameSheet):
+        return _from_frame(source, wanted)
+    path, content = source, _read_bytes(source, max_mb)
     is_workbook = content.startswith(_WORKBOOK_SIGNATURES)
     try:
         tables, encoding = (_worksheets(content), "utf-8") if is_workbook else _text_tables(path, content)
@@ -129,23 +152,36 @@ def read_sheet(
             raise _header_error(path, tops, wanted)
         if is_workbook and len(found) > 1:
             raise WsipipeError(f"{path}: {len(found)} worksheets have these columns. Keep one, or save it as CSV.")
-        top, table, at = found[0]
+        top, table, at = min(found, key=lambda one: one[2])
         body = [*top[at + 1 :], *map(_clean, islice(table, MAX_ROWS + _PADDING_ROWS + 1))]
-        return replace(_sheet(path, top[at], body, at + 2), encoding=encoding, headings=wanted.headings_in(top[at]))
+        sheet, headings = _sheet(path, top[at], body, at + 2), wanted.headings_in(top[at])
+        return replace(sheet, encoding=encoding, headings=headings, digest=hashlib.sha256(content).hexdigest()[:8])
     except CalamineError as error:
         raise WsipipeError(f"{path}: cannot open the workbook ({error}). Save it again as xlsx or CSV.") from error
     except csv.Error as error:
         raise WsipipeError(f"{path}: not a valid table ({error}). Look for a quote that is never closed.") from error
 
 
-def _read_bytes(path: Path) -> bytes:
+def _from_frame(source: FrameSheet, wanted: _Wanted) -> Sheet:
+    """Its index is a column too. Rows are numbered from 0, as `iloc` counts them."""
+    path, frame = Path(str(source)), source.frame
+    header = _clean([*(name or "" for name in frame.index.names), *frame.columns])
+    if _header_index([header], wanted) is None:
+        raise _header_error(path, [[header]], wanted)
+    cells = frame.reset_index(allow_duplicates=True).astype(object)
+    rows = map(_clean, cells.where(cells.notna(), "").to_numpy().tolist())
+    sheet = _sheet(path, header, [*rows, []], 0)
+    return replace(sheet, headings=wanted.headings_in(header), digest=digest(header, sheet.rows)[:8])
+
+
+def _read_bytes(path: Path, max_mb: int) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_FILE_MB * 2**20 + 1)
+            content = file.read(max_mb * 2**20 + 1)
     except OSError as error:
         raise WsipipeError(f"{path}: cannot read the sheet ({error.strerror}). Check the path.") from error
-    if len(content) > MAX_FILE_MB * 2**20:
-        raise WsipipeError(f"{path}: larger than the limit of {MAX_FILE_MB} MB. Remove the columns that are not used.")
+    if len(content) > max_mb * 2**20:
+        raise WsipipeError(f"{path}: larger than the limit of {max_mb} MB. Remove the columns that are not used.")
     return content
 
 
@@ -181,7 +217,8 @@ def _text_tables(path: Path, content: bytes) -> tuple[list[Iterator[Sequence[obj
 def _clean(row: Iterable[object]) -> list[str]:
     # Excel stores the id 7 as the number 7.0.
     cells = (str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell) for cell in row)
-    return [unicodedata.normalize("NFC", _INVISIBLE.sub("", cell).replace("\xa0", " ")).strip() for cell in cells]
+    visible = (unicodedata.normalize("NFC", _INVISIBLE.sub("", cell).replace("\xa0", " ")).strip() for cell in cells)
+    return [_FORMULA_GUARD.sub(r"\1", cell) if "'" in cell else cell for cell in visible]
 
 
 def _column_key(name: str) -> str:
@@ -201,25 +238,27 @@ def _positions(header: list[str], name: str, headings: Mapping[str, str]) -> lis
     return [at for at, key in enumerate(keys) if key == found]
 
 
+def _is_comment(row: list[str]) -> bool:
+    return bool(row) and row[0].startswith("#")
+
+
 def _header_index(top: list[list[str]], wanted: _Wanted) -> int | None:
-    for at, row in enumerate(top):
-        if any(wanted.is_in(row, name) for name in wanted.ids) and all(
-            wanted.is_in(row, name) for name in wanted.columns
-        ):
-            return at
-    return None
+    """cBioPortal has display names in a comment above the header, so a comment is taken only if no other row fits."""
+    numbers = sorted(range(len(top)), key=lambda at: _is_comment(top[at]))
+    return next((at for at in numbers if wanted.is_header(top[at])), None)
 
 
 def _header_error(path: Path, tops: list[list[list[str]]], wanted: _Wanted) -> WsipipeError:
     columns, ids, headings, _, remedy = wanted
     rows = [(at, row) for top in tops for at, row in enumerate(top, 1) if any(row)]
-    id_column = ids[0].replace("manifest", "slide")
+    id_column = ids[0].replace("manifest", "slide") if ids else "slide_id"
     needed = ", ".join(dict.fromkeys(headings.get(name, name) for name in (id_column, *columns)))
     if not rows:
         return WsipipeError(f"{path}: the sheet is empty. It needs the columns {needed}.")
 
-    def likeness_to_header(numbered: tuple[int, list[str]]) -> tuple[bool, int]:
-        return any(wanted.is_in(numbered[1], name) for name in (*ids, *columns)), sum(map(bool, numbered[1]))
+    def likeness_to_header(numbered: tuple[int, list[str]]) -> tuple[bool, bool, int]:
+        row = numbered[1]
+        return any(wanted.is_in(row, name) for name in (*ids, *columns)), not _is_comment(row), sum(map(bool, row))
 
     at, row = max(rows, key=likeness_to_header)
     shown, is_label_sheet = ", ".join(filter(None, row))[:600], "case_id" in ids

@@ -1,15 +1,14 @@
 """Reads the sheet that gives single slides their resolution."""
 
-from pathlib import Path
-
 from wsipipe.cohort.cells import is_missing, read_numbers
 from wsipipe.cohort.sheets import Sheet, read_sheet
 from wsipipe.names import slide_id_in_cell
+from wsipipe.user_files import SheetSource
 
 
-def read_slide_mpp(path: Path) -> dict[str, float]:
+def read_slide_mpp(source: SheetSource) -> dict[str, float]:
     """Microns per pixel by slide id. A row with a blank value overrides nothing."""
-    sheet = read_sheet(path, ["mpp"], ids=["slide_id"])
+    sheet = read_sheet(source, ["mpp"], ids=["slide_id"])
     return mpp_by_slide(sheet, [slide_id_in_cell(cell) for cell in sheet.column("slide_id")])
 
 

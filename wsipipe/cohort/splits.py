@@ -35,7 +35,9 @@ def plan_folds(
     if folds < 2:
         raise UsageError(f"--folds is {folds}. Cross-validation needs 2 or more; for one split, add a split column.")
     if problem := _shortage(strata, patients, folds, "patient"):
-        raise WsipipeError(f"{cohort.sheet}: {problem}")
+        are_merged = len(set(patients)) < len({bag.case_id for bag in cohort.bags})
+        remark = " Slides of one scan count as one patient, unless they share no patch and each has a case_id."
+        raise WsipipeError(f"{cohort.sheet}: {problem}{remark if are_merged else ''}")
 
     sites = site_groups(cohort)
     obstacle = _site_obstacle(cohort, strata, sites, folds)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from wsipipe.cohort.groups import link
+from wsipipe.cohort.targets import in_usual_order
 from wsipipe.errors import WsipipeError
 from wsipipe.results import Cohort, counted
 from wsipipe.stats.partition import partition
@@ -50,7 +51,10 @@ def stratify(cohort: Cohort) -> Strata:
         bins = np.clip(len({bag.group for bag in cohort.bags}) // 10, 1, 4)  # quartiles, or fewer in a small cohort
         ranges = np.searchsorted(np.quantile(values, np.arange(1, bins) / bins), values)
         return Strata(ranges, {"with a value": np.ones(len(values), dtype=bool)})
-    return Strata(values, {f"of class {name!r}": values == index for index, name in enumerate(target.classes)})
+    # The folds must not depend on which class is called positive.
+    names = in_usual_order(target.classes) if target.is_binary else target.classes
+    ranks = np.array([names.index(name) for name in target.classes])[values.astype(int)]
+    return Strata(ranks, {f"of class {name!r}": ranks == rank for rank, name in enumerate(names)})
 
 
 def hold_out_validation(

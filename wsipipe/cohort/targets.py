@@ -1,10 +1,21 @@
 """Reads the column to predict: classes, numbers or survival times."""
 
+import re
+import shlex
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from wsipipe.cohort.cells import commonest_spellings, is_number, missing_cells, read_events, read_numbers, text_key
+from wsipipe.cohort.cells import (
+    blank_cells,
+    commonest_spellings,
+    is_number,
+    is_unknown,
+    is_yes_or_no,
+    read_events,
+    read_numbers,
+    text_key,
+)
 from wsipipe.cohort.sheets import Sheet
 from wsipipe.diagnoses import positivity
 from wsipipe.errors import UsageError, WsipipeError
@@ -16,6 +27,8 @@ MAX_NUMERIC_CLASSES = 12
 # Times that are blank this much more often on one side of the status are not missing by accident.
 _MAX_GAP_IN_BLANK_SHARE = 0.2
 _FEW_BLANK_TIMES = 2
+_NAMES_CENSORING = re.compile(r"(?<!un)(?<!not.)censor|(?<![a-z])(cens|cnsr)(?![a-z])|^(is.?)?(alive|living)$", re.I)
+_NAMES_EVENT = re.compile(r"^(is.?|has.?|os.?)?(event|dead|death|died|deceased)$", re.I)
 
 
 def target_columns(target: Target) -> list[str]:
@@ -30,19 +43,33 @@ def target_columns(target: Target) -> list[str]:
     return [*(target.column.split("|") if status else [target.column]), *status]
 
 
+def require_status_as_named(sheet: Sheet, target: Target) -> None:
+    """Refuse 0 and 1 under a heading that says the opposite of its flag, since they would turn the study around."""
+    flags = ("--event", "--censored") if target.event else ("--censored", "--event")
+    name, contradicting = (target.event, _NAMES_CENSORING) if target.event else (target.censored, _NAMES_EVENT)
+    if name and contradicting.search(name) and any(map(is_yes_or_no, set(sheet.column(name)))):
+        meaning = "was censored" if target.event else "had the event"
+        raise UsageError(
+            f"{sheet.path}: by its name, 1 in {name} means that a patient {meaning}, and {flags[0]} reads it the other "
+            f"way. Give {flags[1]} {shlex.quote(name)}; or, if {flags[0]} is right, rename the column."
+        )
+
+
 def _time_cells(sheet: Sheet, target: Target) -> list[tuple[str, bool]]:
     """For each row, the first of the time columns that is filled in, and whether none is."""
     names = target_columns(target)[:-1]
-    blanks = zip(*(missing_cells(sheet.column(name), of_classes=False) for name in names), strict=True)
+    blanks = zip(*(map(is_unknown, sheet.column(name)) for name in names), strict=True)
     return [(names[0], True) if all(blank) else (names[blank.index(False)], False) for blank in blanks]
 
 
 def blank_rows(sheet: Sheet, target: Target, rows_of_slides: Iterable[Sequence[int]]) -> list[bool]:
     """Whether each row lacks some part of the target."""
-    if target.task != "survival":
-        return missing_cells(sheet.column(target.column), of_classes=target.task in CLASS_TASKS)
+    if target.task in CLASS_TASKS:
+        return blank_cells(sheet.column(target.column), target.classes)
+    if target.task == "regression":
+        return list(map(is_unknown, sheet.column(target.column)))
     no_time = [is_blank for _, is_blank in _time_cells(sheet, target)]
-    no_status = missing_cells(sheet.column(target_columns(target)[-1]), of_classes=False)
+    no_status = list(map(is_unknown, sheet.column(target_columns(target)[-1])))
     with_status = ([row for row in rows if not no_status[row]] for rows in rows_of_slides)
     _require_times(sheet, target, sorted({min(rows, key=no_time.__getitem__) for rows in with_status if rows}), no_time)
     return [time or status for time, status in zip(no_time, no_status, strict=True)]
@@ -93,6 +120,12 @@ def read_target(sheet: Sheet, target: Target, rows: Sequence[int]) -> tuple[Targ
     return target, [(times[row], event) for row, event in zip(rows, events, strict=True)]
 
 
+def in_usual_order(classes: Iterable[str]) -> list[str]:
+    """Unordered classes as they are listed without --positive. Of two, the one that sounds positive is second."""
+    ordered = sorted(classes, key=lambda name: natural_order(text_key(name)))
+    return sorted(ordered, key=lambda name: positivity(text_key(name))) if len(ordered) == 2 else ordered
+
+
 def _find_classes(sheet: Sheet, target: Target, labels: list[str]) -> tuple[str, ...]:
     names = commonest_spellings(labels)
     where = f"{sheet.path}: {target.column}"
@@ -100,7 +133,7 @@ def _find_classes(sheet: Sheet, target: Target, labels: list[str]) -> tuple[str,
         raise WsipipeError(f"{where} holds {len(names)} different numbers. To predict a number, add --task regression.")
     if len(names) > MAX_CLASSES:
         raise WsipipeError(f"{where} has {len(names)} classes, and the limit is {MAX_CLASSES}. Check --target.")
-    keys = sorted(names, key=natural_order)
+    keys = in_usual_order(names)
     if target.task == "ordinal":
         if not all(map(is_number, keys)):
             raise UsageError(
@@ -108,9 +141,7 @@ def _find_classes(sheet: Sheet, target: Target, labels: list[str]) -> tuple[str,
                 "List them from lowest to highest with --order A,B,C."
             )
         return tuple(sorted(keys, key=lambda key: float(key.replace(",", "."))))
-    if len(keys) == 2:
-        keys.sort(key=positivity)
-    if target.positive is not None:
+    if target.positive is not None and len(keys) > 1:
         if len(keys) != 2 or text_key(target.positive) not in names:
             raise UsageError(
                 f"{where} has the classes {', '.join(names[key] for key in keys)}. "

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from wsipipe.cohort.cells import commonest_spellings, is_number, missing_cells, read_numbers, text_key
+from wsipipe.cohort.cells import blank_cells, commonest_spellings, is_number, is_unknown, read_numbers, text_key
 from wsipipe.cohort.matching import match_rows
 from wsipipe.cohort.sheets import Sheet
 from wsipipe.cohort.targets import MAX_NUMERIC_CLASSES, target_columns
@@ -18,6 +18,10 @@ MAX_COLUMNS = 100
 BLANK = "(blank)"
 _FEW_STAGES = 16  # such as 1a and 3b
 _STARTS_AS_NUMBER = re.compile(r"[<>≤≥=~\s]*[+-]?[.,]?\d")
+_BOUND = re.compile(r"[<>≤≥~]")
+_FEW_CODES = 5  # such as the stages 0 to 4
+# A float holds 15 digits, so longer codes that differ could be taken for one number.
+_LONG_CODE = re.compile(r"\d{16,}")
 
 
 def column_names(sheet: Sheet, given: Sequence[str], flag: str) -> list[str]:
@@ -34,17 +38,19 @@ def column_names(sheet: Sheet, given: Sequence[str], flag: str) -> list[str]:
 
 
 def read_values(
-    sheet: Sheet, name: str, rows_by_name: Mapping[str, Sequence[int]], as_numbers: bool | None = None
+    sheet: Sheet, name: str, rows_by_name: Mapping[str, Sequence[int]], categories: Collection[str] | None = None
 ) -> dict[str, Value]:
-    """The value of each slide or bag, from its rows. Without `as_numbers`, the cells decide whether they are."""
+    """The value of each slide or bag, from its rows.
+
+    `categories` are those that a model was trained with, and empty for a number. Without them, the cells decide.
+    """
     cells = sheet.column(name)
-    blank = [
-        is_blank or cell.casefold() == "unknown"
-        for cell, is_blank in zip(cells, missing_cells(cells, of_classes=True), strict=True)
-    ]
+    blank = blank_cells(cells, categories or (), is_unknown)
     filled = sorted({row for rows in rows_by_name.values() for row in rows if not blank[row]})
-    if as_numbers is None:
-        as_numbers = sheet.position(name) != sheet.position("site") and _holds_numbers({cells[row] for row in filled})
+    if categories is None:
+        as_numbers = not sheet.is_about_sites(name) and _holds_numbers({cells[row] for row in filled})
+    else:
+        as_numbers = not categories
     read = read_numbers(sheet, name, filled) if as_numbers else _one_spelling([cells[row] for row in filled])
     by_row: dict[int, Value] = dict(zip(filled, read, strict=True))
     values = {}
@@ -62,8 +68,14 @@ def read_values(
 
 
 def _holds_numbers(cells: Collection[str]) -> bool:
-    """Ages with a "90+" among them are numbers with a mistake, and must not become seventy categories."""
-    return all(map(is_number, cells)) or sum(bool(_STARTS_AS_NUMBER.match(cell)) for cell in cells) > _FEW_STAGES
+    """Whether these different cells are measurements. A stray "<5" or "90+" must not turn them into categories."""
+    if any(map(_LONG_CODE.fullmatch, cells)):
+        return False
+    others = [cell for cell in cells if not is_number(cell.rstrip("% "))]
+    number_count = len(cells) - len(others)
+    if number_count > len(others) and (number_count > _FEW_CODES or all(map(_BOUND.match, others))):
+        return True
+    return not others or sum(bool(_STARTS_AS_NUMBER.match(cell)) for cell in cells) > _FEW_STAGES
 
 
 def _one_spelling(cells: list[str]) -> list[str]:
@@ -71,10 +83,12 @@ def _one_spelling(cells: list[str]) -> list[str]:
     return [spellings[text_key(cell)] for cell in cells]
 
 
-def rows_of_bags(sheet: Sheet, cohort: Cohort) -> dict[str, list[int]]:
-    """The sheet's rows about each bag."""
-    rows_by_slide, _ = match_rows(sheet, cohort.slide_ids)
-    return {bag.name: [row for slide in bag.slide_ids for row in rows_by_slide.get(slide, [])] for bag in cohort.bags}
+def rows_of_bags(sheet: Sheet, bags: Mapping[str, Sequence[str]]) -> dict[str, list[int]]:
+    """The sheet's rows about each bag, given the ids of its slides."""
+    rows_by_slide, _ = match_rows(sheet, {slide_id for slide_ids in bags.values() for slide_id in slide_ids})
+    return {
+        name: [row for slide in slide_ids for row in rows_by_slide.get(slide, [])] for name, slide_ids in bags.items()
+    }
 
 
 def with_covariates(cohort: Cohort, sheet: Sheet, given: Sequence[str]) -> Cohort:
@@ -86,14 +100,14 @@ def with_covariates(cohort: Cohort, sheet: Sheet, given: Sequence[str]) -> Cohor
         if sheet.position(name) in outcome | ids:
             role = "is what the model predicts" if sheet.position(name) in outcome else "names the slides or patients"
             raise UsageError(f"--covariates {name}: that column {role}. Leave it out.")
-    rows = rows_of_bags(sheet, cohort) if names else {}
+    rows = rows_of_bags(sheet, {bag.name: bag.slide_ids for bag in cohort.bags}) if names else {}
     return replace(cohort, covariates={name: _usable_values(sheet, name, rows) for name in names})
 
 
 def with_subgroups(cohort: Cohort, sheet: Sheet, given: Sequence[str]) -> Cohort:
     """The cohort with these columns as its subgroups. A measurement is split at its median."""
     names = column_names(sheet, given, "--subgroups")
-    rows = rows_of_bags(sheet, cohort) if names else {}
+    rows = rows_of_bags(sheet, {bag.name: bag.slide_ids for bag in cohort.bags}) if names else {}
     return replace(cohort, subgroups={name: _as_groups(_usable_values(sheet, name, rows)) for name in names})
 
 
@@ -115,6 +129,6 @@ def _as_groups(values: Mapping[str, Value]) -> dict[str, str]:
     def group(value: Value) -> str:
         if not isinstance(value, float):
             return value or BLANK
-        return f"{value:g}" if median is None else f"{'above' if value > median else 'at most'} {median:g}"
+        return f"{value:.15g}" if median is None else f"{'above' if value > median else 'at most'} {median:.15g}"
 
     return {name: group(value) for name, value in values.items()}

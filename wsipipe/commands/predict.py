@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
 from wsipipe.errors import UsageError, WsipipeError
+from wsipipe.resources import cpu_allowance
 from wsipipe.settings import PredictSettings, listed
 from wsipipe.steps.context import (
     Context,
@@ -16,7 +15,7 @@ from wsipipe.steps.context import (
     SlidePaths,
     as_paths,
     command,
-    existing,
+    given_sheet,
     require_gpu,
 )
 from wsipipe.steps.inference.external import evaluate_predictions, has_labels, read_labels, read_sheet_for
@@ -25,6 +24,7 @@ from wsipipe.steps.inference.prediction_table import all_current, prediction_row
 from wsipipe.steps.inference.scoring import Scoring
 from wsipipe.steps.inference.subject import Subject
 from wsipipe.steps.inference.verdicts import describe_scores
+from wsipipe.user_files import SheetSource
 from wsipipe.views.frames import data_frame
 from wsipipe.views.tables import Row, csv_text
 from wsipipe.workspace.batch import for_each_slide
@@ -63,7 +63,7 @@ def predict(settings: PredictArguments, context: Context) -> PredictOutcome:
     """Score slide files or folders, or else the model's imported features."""
     space, config, _ = context
     require_gpu(settings.gpu)
-    sheet_path = existing(settings.labels, "--labels") if settings.labels else None
+    sheet_path = given_sheet(settings.labels, "--labels") if settings.labels else None
     if not sheet_path and (given := [name for name in _ABOUT_THE_SHEET if name in context.given]):
         raise UsageError(f"--{given[0].replace('_', '-')} needs a sheet. Add --labels, or leave it out.")
     model = find_model(
@@ -81,17 +81,19 @@ def predict(settings: PredictArguments, context: Context) -> PredictOutcome:
     subjects = _subjects(scoring, as_paths(settings.slides), settings, outcome)
     sheet = read_sheet_for(model, sheet_path, settings) if sheet_path and subjects else None
     labels = read_labels(scoring, sheet, subjects) if sheet else None
+    in_shard = scoring.gather(subjects, labels, settings.shard, regroup=True)
     if sheet and model.covariates.names:
-        by_slide = model.covariates.read(sheet, [subject.name for subject in subjects])
-        for subject in subjects:
-            subject.covariates = by_slide.get(subject.name)
-    in_shard = _with_covariates(model, scoring.gather(subjects, labels, settings.shard), sheet_path, outcome)
+        scoring.read_covariates(sheet, subjects)
+    in_shard = _with_covariates(model, in_shard, sheet_path, outcome)
     in_shard = scoring.with_features(in_shard, settings, config, outcome)
     scored = list(for_each_slide("Predicting", in_shard, lambda one: _score(scoring, one, folder, outcome), outcome))
+    named, aside = {subject.slide_id for subject in subjects}, Outcome(folder, failed=outcome.failed)
+    others = [other for other in scoring.affected_by(in_shard) if other.slide_id not in named]
+    rescored = list(for_each_slide("Predicting", others, lambda one: _score(scoring, one, folder, aside), aside))
 
     def write_table_and_report() -> list[str]:
         current = all_current(scoring, [prediction for _, prediction in scored])
-        outcome.rows = prediction_rows(model, current)
+        outcome.rows = prediction_rows(scoring, current)
         write_bytes(outcome.path, csv_text(outcome.rows).encode())
         if not (sheet and scored and has_labels(model, sheet)):
             return []
@@ -100,6 +102,11 @@ def predict(settings: PredictArguments, context: Context) -> PredictOutcome:
     space.create()
     evaluation_lines = rebuild(folder / "slides", write_table_and_report)
     describe_scores(scoring, scored, f"Predictions in {outcome.path}", outcome)
+    changed = [prediction for subject, prediction in (*scored, *rescored) if prediction != subject.earlier]
+    if changed and space.heatmaps_folder(model.name).is_dir():
+        from wsipipe.steps.inference.heatmap_index import follow_predictions  # the image libraries are slow to import
+
+        follow_predictions(scoring, changed, settings.threads or cpu_allowance(), outcome)
     outcome.lines += evaluation_lines
     return outcome
 
@@ -117,7 +124,9 @@ def _subjects(scoring: Scoring, paths: list[Path], settings: PredictSettings, ou
     return [scoring.stored(name) for name in imported]
 
 
-def _with_covariates(model: Model, subjects: list[Subject], sheet: Path | None, outcome: Outcome) -> list[Subject]:
+def _with_covariates(
+    model: Model, subjects: list[Subject], sheet: SheetSource | None, outcome: Outcome
+) -> list[Subject]:
     """Those that can be scored. A slide's score alone would pass for the model's."""
     if not model.covariates.names:
         return subjects
@@ -133,7 +142,7 @@ def _with_covariates(model: Model, subjects: list[Subject], sheet: Path | None, 
 def _score(scoring: Scoring, subject: Subject, folder: Path, outcome: Outcome) -> Prediction:
     earlier = subject.earlier
     fresh = earlier if earlier and scoring.is_current(earlier, subject) else None
-    prediction = replace(fresh, labelled=subject.labelled) if fresh else scoring.predict(subject)
+    prediction = scoring.with_identity(fresh, subject) if fresh else scoring.predict(subject)
     if prediction != earlier:
         write_json(prediction_path(folder, subject.slide_id), prediction)
     outcome.count(subject.slide_id, reused=bool(fresh))

@@ -6,7 +6,7 @@ from wsipipe.errors import UsageError
 from wsipipe.names import as_text
 from wsipipe.settings import PathLike
 from wsipipe.steps.context import open_workspace
-from wsipipe.steps.removal import Removal
+from wsipipe.steps.removal.plan import Removal
 from wsipipe.workspace.outcome import Outcome
 
 

@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from wsipipe.cohort.sheets import read_sheet
 from wsipipe.commands.extract import extract
 from wsipipe.commands.heatmap import heatmap
 from wsipipe.commands.tile import tile
@@ -14,6 +15,7 @@ from wsipipe.settings import (
     RunSettings,
     TileSettings,
     TrainSettings,
+    listed,
     option_names,
 )
 from wsipipe.steps.context import (
@@ -100,6 +102,16 @@ def _check_sheet(
     usable = {record.slide_id: record.fingerprint for record in records if record.slide_id not in failed}
     obstacles = {slide_id: Obstacle(reason, is_waiting=False) for slide_id, reason in failed.items()}
     sheet = find_sheet(space, settings, records)
+    if len(by_target) > 1:
+        read_sheet(sheet, listed(settings.target), headings=settings.headings)
+    # Which regions of one scan overlap shows only in their patches, so `train` decides that.
+    cores = {record.slide_id: number for number, record in enumerate(records) if record.regions}
+    errors = []
     for one in by_target:
-        cohort, plan = label_and_split(sheet, one, usable, obstacles)
-        idle_settings(sheet, cohort, plan, one, given)
+        try:
+            cohort, plan = label_and_split(sheet, one, usable, obstacles, cores=cores)
+            idle_settings(sheet, cohort, plan, one, given)
+        except WsipipeError as error:
+            errors.append(error)
+    if len(errors) == len(by_target):  # a target that cannot be learnt does not stop the others
+        raise errors[0]

@@ -2,18 +2,19 @@
 
 import logging
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from wsipipe.cohort.sheets import read_sheet
-from wsipipe.errors import UsageError, WsipipeError
+from wsipipe.errors import TooFewPatientsError, UsageError, WsipipeError
 from wsipipe.recipes import ImportedRecipe
 from wsipipe.settings import AggregatorClass, TrainSettings, listed
 from wsipipe.steps.context import Context, OwnAggregator, Places, command, require_gpu
+from wsipipe.steps.crossval.cropping import require_cut_alike
 from wsipipe.steps.crossval.model_folder import renew_finished
-from wsipipe.steps.crossval.storing import Trainer, require_replaceable
+from wsipipe.steps.crossval.storing import Trainer, require_replaceable, tidy_after, unfinished_work
 from wsipipe.steps.crossval.study import (
     Material,
     Study,
@@ -91,8 +92,12 @@ def train(settings: TrainArguments, context: Context) -> TrainOutcome:
     require_gpu(settings.gpu)
     if settings.aggregator and "model" in given:
         raise UsageError("aggregator= takes the place of model=. Leave one out; name= names the result.")
-    by_model = settings_by_model(settings, settings.aggregator)
     material = gather_material(space, settings, config)
+    is_chosen = settings.aggregator or {"model", "recipe", "set"} & {*given, *config.given(TrainSettings)}
+    if material.is_slide_level and not is_chosen:
+        settings = replace(settings, model="linear")
+        material.notes.append("Each slide has one embedding and no patches to attend to, so the model is linear.")
+    by_model = settings_by_model(settings, settings.aggregator)
     inventory = Inventory(space, just_checked=material.fingerprints.keys())
     if len(by_model) > 1:
         return _train_several(settings, by_model, material, inventory, context)
@@ -109,6 +114,8 @@ def _plan(
     earlier = read_json(folder / CARD_FILE, ModelCard)
     study = plan_study(context.space, material, settings, earlier, aggregator)
     require_replaceable(folder, earlier, study, settings)
+    if not (settings.mixed_roi or (earlier and earlier.key == study.key and earlier.training_version >= 5)):
+        require_cut_alike(context.space, study.cohort, material.regions)
     return _Job(
         name, study, earlier, idle_settings(study.sheet, study.cohort, study.plan, settings, context.given, aggregator)
     )
@@ -121,12 +128,14 @@ def _carry_out(job: _Job, trainer: Trainer, inventory: Inventory) -> tuple[Train
     outcome.folders[cohort.target.column] = folder
     outcome.name_all("Settings that do nothing here", idle)
     outcome.next_command = _next_command(inventory.space, name, study)
+    earlier_work = unfinished_work(folder)
     if earlier and earlier.key == study.key and (metrics := renew_finished(inventory, name, earlier, study)):
         outcome.reused = cohort.slide_ids
     else:
         log.info("Training %s on %s.", name, outcome.lines[0])
         metrics = trainer.train_and_store(name, study, outcome)
         outcome.done = cohort.slide_ids
+    tidy_after(inventory, name, study, earlier_work)
     if len(inventory.recipes) > 1:
         outcome.lines.append(f"Features: {study.recipe.features.name}")
     outcome.lines += [
@@ -150,25 +159,29 @@ def _train_several(
 
     read_sheet(material.sheet, listed(settings.target), headings=settings.headings)  # a mistyped column stops them all
     folder = context.space.comparison_folder(f"{model_name(settings, settings.aggregator)}-targets")
-    outcome, jobs = TrainOutcome(folder, list(material.notes), aggregator=settings.aggregator), []
+    outcome = TrainOutcome(folder, list(material.notes), aggregator=settings.aggregator)
+    jobs, errors = [], dict[str, WsipipeError]()
     for name, own in by_model.items():
         try:
             jobs.append(_plan(name, own, settings.aggregator, material, context))
-        except UsageError:
-            raise
         except WsipipeError as error:
-            outcome.failed[str(own.target)] = str(error)
-    if not jobs:
-        raise WsipipeError(next(iter(outcome.failed.values())))
+            errors[str(own.target)] = error
 
     trainer, models = Trainer(inventory, [job.study for job in jobs], settings), {}
     for job in jobs:
-        of_one, metrics = _carry_out(job, trainer, inventory)
+        try:
+            of_one, metrics = _carry_out(job, trainer, inventory)
+        except TooFewPatientsError as error:
+            errors[job.study.cohort.target.column] = error
+            continue
         log.info("%s", "\n".join(of_one.lines))
         models[job.name], outcome.next_command = (read_card(of_one.path), metrics), of_one.next_command
         outcome.folders |= of_one.folders
         outcome.done = sorted({*outcome.done, *of_one.done})
         outcome.reused = sorted({*outcome.reused, *of_one.reused}.difference(outcome.done))
+    if not models:
+        raise next(iter(errors.values()))
+    outcome.failed |= {target: str(error) for target, error in errors.items()}
     table = write_targets(folder, models, outcome.failed)
     outcome.rows = table.plain_rows
     outcome.lines += [*target_lines(table), f"Table: {folder / PAGE_FILE}"]
@@ -179,7 +192,8 @@ def _next_command(space: Workspace, name: str, study: Study) -> str:
     example = max(study.cohort.bags, key=lambda bag: bag.value).slide_ids[0]
     record = None if isinstance(study.recipe.features, ImportedRecipe) else read_record(space, example)
     path = record.locate(space) if record else None
-    words = ["wsipipe", "heatmap", str(path or "SLIDES")]
+    can_draw = study.files[0][0].header.has_coordinates
+    words = ["wsipipe", "heatmap", str(path or "SLIDES")] if can_draw else ["wsipipe", "predict"]
     if set(space.models()) - {name}:
         words += ["--model", name]
     return shlex.join(words)

@@ -27,7 +27,7 @@ RECIPES: tuple[str, ...] = get_args(RecipeKind)
 CUSTOM = "custom"  # the model of a user's own aggregator
 
 # Raised whenever the same settings would give another model, so that models are trained again
-TRAINING_VERSION = 4
+TRAINING_VERSION = 5
 
 _GROUPS: tuple[type[Options], ...] = (
     InputOptions,

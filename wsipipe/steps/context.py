@@ -5,7 +5,6 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple, ParamSpec, TypeVar, get_type_hints
 
@@ -22,6 +21,7 @@ from wsipipe.settings import (
     option_names,
     require_known,
 )
+from wsipipe.user_files import FrameSheet, SheetSource
 from wsipipe.workspace.layout import Workspace
 
 P = ParamSpec("P")
@@ -85,7 +85,7 @@ def command(
             given = {name: value for name, value in passed.items() if name not in others and value is not None}
             space, config = open_workspace(others.get("workspace"), others.get("config"))
             build: Callable[..., A] = arguments
-            return body(build(**asdict(config.settings(settings, given)) | others), Context(space, config, given))
+            return body(build(**vars(config.settings(settings, given)) | others), Context(space, config, given))
 
         call.__signature__ = signature  # type: ignore[attr-defined]
         call.__annotations__ = {name: parameter.annotation for name, parameter in signature.parameters.items()}
@@ -122,6 +122,11 @@ def existing(path: PathLike, flag: str, *, folder: bool = False) -> Path:
     if not (found.is_dir() if folder else found.is_file()):
         raise WsipipeError(f"{flag} {path}: there is no such {'folder' if folder else 'file'}. Check the path.")
     return found
+
+
+def given_sheet(sheet: PathLike | FrameSheet, flag: str) -> SheetSource:
+    """The file or the DataFrame that an option gives."""
+    return sheet if isinstance(sheet, FrameSheet) else existing(sheet, flag)
 
 
 def folder_name(name: str) -> str:

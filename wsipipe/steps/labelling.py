@@ -9,17 +9,18 @@ from wsipipe.cohort.cells import text_key
 from wsipipe.errors import UsageError, WsipipeError
 from wsipipe.results import Cohort, Target
 from wsipipe.settings import TrainSettings, listed
-from wsipipe.steps.context import existing
+from wsipipe.steps.context import given_sheet
+from wsipipe.user_files import SheetSource
 from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.records import SlideRecord
 
 _SHEET_NAMES = ("labels.csv", "labels.tsv", "labels.xlsx")
 
 
-def find_sheet(space: Workspace, settings: TrainSettings, records: list[SlideRecord]) -> Path:
+def find_sheet(space: Workspace, settings: TrainSettings, records: list[SlideRecord]) -> SheetSource:
     """The sheet that was named; else one here; else the one in or beside the slides' folder."""
     if settings.labels:
-        return existing(settings.labels, "--labels")
+        return given_sheet(settings.labels, "--labels")
     by_folder = {os.path.dirname(record.paths[0]): record for record in records}  # noqa: PTH120 - quicker than Path
     folders = [path.parent for record in by_folder.values() if (path := record.locate(space))]
     top = [Path(os.path.commonpath(folders))] if folders else []

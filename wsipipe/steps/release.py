@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from wsipipe.encoders.catalog import ENCODERS, catalog_name
 from wsipipe.errors import DamagedModelError
-from wsipipe.recipes import ImportedRecipe, digest
+from wsipipe.recipes import ImportedRecipe
 from wsipipe.results import Cohort, Details, Fold, HeldOut, Plan, counted
 from wsipipe.steps.inference.model import Model
 from wsipipe.steps.reports import methods
@@ -22,6 +22,7 @@ from wsipipe.workspace.models import (
     FoldResult,
     Metrics,
     ModelCard,
+    exported_key,
     files_of,
     fold_path,
     write_checksums,
@@ -30,7 +31,7 @@ from wsipipe.workspace.models import (
 
 def anonymous_card(card: ModelCard) -> ModelCard:
     """Built from what may be told, so that a field that is added to a card later stays private by default."""
-    key, features = digest(card.key, "exported"), card.recipe.features
+    key, features = exported_key(card.key), card.recipe.features
     if isinstance(features, ImportedRecipe):
         features = replace(features, cohort="")
     return ModelCard(

@@ -17,8 +17,8 @@ from wsipipe.workspace.features import NOT_EXTRACTED, FeatureSet
 from wsipipe.workspace.files import stems
 from wsipipe.workspace.inventory import Inventory
 from wsipipe.workspace.layout import RecipeFile, Workspace
-from wsipipe.workspace.migrations import counted_prior_twice, training_version_of
-from wsipipe.workspace.models import ModelCard, damaged_files, files_of
+from wsipipe.workspace.migrations import training_version_of
+from wsipipe.workspace.models import damaged_files, files_of
 from wsipipe.workspace.outcome import Outcome
 from wsipipe.workspace.predictions import read_predictions
 from wsipipe.workspace.result_folder import grid_results
@@ -102,7 +102,7 @@ class Survey:
         if model.card.exported:
             self.current_models.append(name)
             return f"exported; {figure}"
-        if reason := self._why_out_of_date(model.card):
+        if reason := self.inventory.why_out_of_date(folder, model.card):
             return f"out of date, as {reason}"
         self.current_models.append(name)
         is_older = training_version_of(model.card) < TRAINING_VERSION
@@ -114,12 +114,3 @@ class Survey:
             f"{counted(len(heatmaps), 'heatmap')}, {counted(len(predictions), 'prediction')}"
             + ("; from an earlier recipe, which `wsipipe train` would replace" if is_older else "")
         )
-
-    def _why_out_of_date(self, card: ModelCard) -> str | None:
-        if not self.inventory.has_training_data(card):
-            return "its slides or their features have changed since it was trained"
-        if not self.inventory.has_training_labels(card):
-            return f"the labels in {card.cohort.sheet} have changed since it was trained"
-        if counted_prior_twice(card):
-            return "its training method has been corrected since; repeat its `wsipipe train`"
-        return None

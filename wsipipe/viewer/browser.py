@@ -76,7 +76,7 @@ class Browser:
         slide, heatmaps = self.slides.open(slide_id), heatmap_results(self.space.heatmaps_folder(self.model.name))
         coords, patch_px = patches_on(known.record, slide, subject.file)
         header = heatmaps.header(slide_id)
-        if header and header.prediction.key == scoring.key(subject) and heatmaps.is_intact(slide_id, header):
+        if header and scoring.is_current(header.prediction, subject) and heatmaps.is_intact(slide_id, header):
             coords, maps = read_maps(heatmaps.path(slide_id), header)
             prediction = header.prediction
         else:

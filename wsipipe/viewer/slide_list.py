@@ -4,12 +4,14 @@ from msgspec.structs import replace
 
 from wsipipe.results import Score
 from wsipipe.steps.inference.attribution import Attribution
-from wsipipe.steps.inference.current import still_current
+from wsipipe.steps.inference.current import current_predictions
 from wsipipe.steps.inference.model import Model
+from wsipipe.steps.inference.patient_risks import patient_risks
 from wsipipe.steps.inference.standings import Standings, held_out_scores
 from wsipipe.views.verdict import BASES, Standing, score_details
 from wsipipe.workspace.inventory import Inventory
-from wsipipe.workspace.predictions import Prediction, read_drawn, read_predictions
+from wsipipe.workspace.models import ModelCard
+from wsipipe.workspace.predictions import Prediction
 
 
 class SlideList:
@@ -22,24 +24,22 @@ class SlideList:
         # By slide id: the feature set of its stored prediction
         self.feature_sets: dict[str, str] = {}
         if model:
-            self._standings = Standings(model.card)
-            self._add_held_out(model, inventory)
-            self._add_stored(model, inventory)
+            attribution = Attribution(inventory.space, model.card)
+            self._standings, self._risks = Standings(model.card), patient_risks(model.name, attribution, inventory)
+            self._add_held_out(attribution.trained, inventory)
+            self._add_stored(model, attribution, inventory)
 
-    def _add_held_out(self, model: Model, inventory: Inventory) -> None:
+    def _add_held_out(self, card: ModelCard, inventory: Inventory) -> None:
         """From training, for the slides whose features are still the ones that it saw."""
-        scores = held_out_scores(model.card)
-        for bag in inventory.unchanged_bags(model.card):
+        scores = held_out_scores(card)
+        for bag in inventory.unchanged_bags(card):
             for slide_id in bag.slide_ids if bag.name in scores else ():
                 self._rows[slide_id] = self._standings.of(slide_id, scores[bag.name], bag)
                 self._scores[slide_id] = scores[bag.name], BASES["held out"]
 
-    def _add_stored(self, model: Model, inventory: Inventory) -> None:
+    def _add_stored(self, model: Model, attribution: Attribution, inventory: Inventory) -> None:
         """Those of `predict`, and else those of `heatmap`."""
-        space = inventory.space
-        drawn = [header.prediction for header in read_drawn(space.heatmaps_folder(model.name))]
-        stored = (*drawn, *read_predictions(space.predictions_folder(model.name)))
-        for prediction in still_current(stored, Attribution(space, model.card), inventory):
+        for prediction in current_predictions(model.name, attribution, inventory):
             self._add(model, prediction.slide_id, prediction)
             self.feature_sets[prediction.slide_id] = prediction.features
 
@@ -73,4 +73,4 @@ class SlideList:
         if self._model is None or slide_id not in self._scores:
             return []
         score, basis = self._scores[slide_id]
-        return [*score_details(self._model.target, score), basis]
+        return [*score_details(self._model.target, score, self._risks.get(slide_id)), basis]

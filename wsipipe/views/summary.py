@@ -1,7 +1,7 @@
 """A few plain lines for the terminal."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from wsipipe.findings import ARM_TITLES, HIGH_AGAINST_LOW, CovariateFindings, HazardRatio, Subgroup
 from wsipipe.results import (
@@ -13,6 +13,7 @@ from wsipipe.results import (
     ModelPart,
     SiteAudit,
     Target,
+    Value,
     counted,
     format_number,
     format_p_value,
@@ -40,7 +41,14 @@ def cohort_lines(cohort: Cohort) -> list[str]:
         line += f"; the positive class is {target.classes[1]}" if target.is_binary else ""
     elif target.task == "survival":
         line += f", {len({bag.case_id for bag in bags if bag.event}):,} with an event"
-    return [line, *exclusion_lines(cohort), *cohort.notes]
+    read_as = [_covariate_kind(name, values.values()) for name, values in cohort.covariates.items()]
+    return [line, *exclusion_lines(cohort), *cohort.notes, *[f"Covariates: {', '.join(read_as)}"] * bool(read_as)]
+
+
+def _covariate_kind(name: str, values: Iterable[Value]) -> str:
+    categories = sorted({value for value in values if isinstance(value, str)})
+    listed = ", ".join(categories) if len(categories) <= _NAMES_SHOWN else f"{len(categories)} categories"
+    return f"{name} ({listed or 'a number'})"
 
 
 def exclusion_lines(cohort: Cohort) -> list[str]:
@@ -61,7 +69,7 @@ def main_figure(evaluation: Evaluation) -> str:
     return f"{METRIC_TITLES[metric]} {evaluation.by_bag.metrics[metric]}"
 
 
-def summary_lines(evaluation: Evaluation) -> list[str]:
+def summary_lines(evaluation: Evaluation, is_held_out: bool = True) -> list[str]:
     """The leading metrics, by slide and, where that differs, by patient."""
     lines = []
     for unit, metric_set in evaluation.by_unit.items():
@@ -69,7 +77,8 @@ def summary_lines(evaluation: Evaluation) -> list[str]:
             continue
         (main, value), *others = list(metric_set.metrics.items())[:4]
         rest = "".join(f", {METRIC_TITLES[name]} {format_number(other.value)}" for name, other in others)
-        lines.append(f"Held out, {counted(metric_set.count, unit)}: {METRIC_TITLES[main]} {value}{rest}")
+        tested = "Held out" if is_held_out else "Not known to be new to the model"
+        lines.append(f"{tested}, {counted(metric_set.count, unit)}: {METRIC_TITLES[main]} {value}{rest}")
     if evaluation.details.kaplan_meier:
         lines.append(f"High against low risk: log-rank {format_p_value(evaluation.details.log_rank_p)}")
     return lines + evaluation.notes

@@ -3,9 +3,11 @@
 import csv
 import io
 import re
+import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from wsipipe.results import Cohort, Exclusion, HeldOut, LabelledBag, Plan, Target, decide
+from wsipipe.results import Cohort, Exclusion, HeldOut, LabelledBag, Plan, Target, decide, risk_group
 
 Cell = str | float | None
 Row = dict[str, Cell]
@@ -47,14 +49,12 @@ def label_cells(target: Target, bag: LabelledBag | None) -> Row:
     return {"label": target.classes[int(bag.value)] if target.classes else bag.value}
 
 
-def prediction_cells(
-    target: Target, scores: Sequence[float], class_shares: Sequence[float] = (), risk_cutoff: float | None = None
-) -> Row:
-    """`prediction` and `p_<class>` from one bag's probabilities; or `prediction`; or `risk` and `risk_group`."""
+def prediction_cells(target: Target, scores: Sequence[float], class_shares: Sequence[float] = ()) -> Row:
+    """`prediction` and `p_<class>` from one bag's probabilities; or `prediction`; or `risk`."""
     cells = _score_cells(target, scores)
     if target.classes:
         return {"prediction": target.classes[int(decide(scores, class_shares, target.task))], **cells}
-    return cells | ({"risk_group": "high" if scores[0] > (risk_cutoff or 0) else "low"} if "risk" in cells else {})
+    return cells
 
 
 def _score_cells(target: Target, scores: Sequence[float], prefix: str = "") -> Row:
@@ -76,10 +76,13 @@ def held_out_rows(
     repeated = any(part.repeat for part in held_out)
     rows = []
     for index, part in enumerate(held_out):
+        risks = defaultdict(list)
+        for name, scores in zip(part.bag_names, part.scores, strict=True):
+            risks[bags[name].case_id].append(scores[0])
         for at, (name, scores) in enumerate(zip(part.bag_names, part.scores, strict=True)):
-            cells = label_cells(target, bags[name]) | prediction_cells(
-                target, scores, part.class_shares, part.risk_cutoff
-            )
+            cells = label_cells(target, bags[name]) | prediction_cells(target, scores, part.class_shares)
+            if target.task == "survival":
+                cells["risk_group"] = risk_group(statistics.fmean(risks[bags[name].case_id]), part.risk_cutoff)
             cells |= arm_cells(target, {arm: parts[index].scores[at] for arm, parts in (alone or {}).items()})
             rows += [row | cells for row in _slide_rows(bags[name], part.repeat if repeated else None, part.fold)]
     return sorted(rows, key=lambda row: (row.get("repeat"), row["slide_id"]))

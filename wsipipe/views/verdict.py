@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from wsipipe.results import LabelledBag, Score, Target, decide, format_number
+from wsipipe.results import LabelledBag, Score, Target, decide, format_number, risk_group
 
 BASES = {
     "held out": "scored by the fold that held this patient out",
     "new": "a new patient, scored by all folds",
     "trained on": "the model trained on this patient",
+    "unknown": "scored by an exported model",
 }
 SYNTHETIC_WARNING = (
     "These slides are synthetic. The figures show that the pipeline runs, and say nothing about real tissue."
@@ -45,13 +46,17 @@ def verdict(target: Target, scores: Sequence[float], class_shares: Sequence[floa
     return f"{'risk' if target.task == 'survival' else target.column} {format_number(scores[0])}"
 
 
-def score_details(target: Target, score: Score) -> list[str]:
-    """Every class's probability, and the rule that turned the score into a call."""
+def score_details(target: Target, score: Score, patient_risk: float | None = None) -> list[str]:
+    """Every class's probability, and the rule that turned the score into a call.
+
+    `patient_risk` is the mean risk of the patient's slides, where that may differ from this slide's.
+    """
     if target.task == "survival":
-        cutoff = score.risk_cutoff or 0
+        risk = score.scores[0] if patient_risk is None else patient_risk
+        by_patient = f", by the patient's mean of {format_number(risk)}" if risk != score.scores[0] else ""
         return [
-            f"{'High' if score.scores[0] > cutoff else 'Low'} risk",
-            f"Threshold: high above {format_number(cutoff)}",
+            f"{risk_group(risk, score.risk_cutoff).capitalize()} risk{by_patient}",
+            f"Threshold: high above {format_number(score.risk_cutoff or 0)}",
         ]
     if not target.classes:
         return [] if score.spread is None else [f"The folds differ by an SD of {format_number(score.spread)}"]

@@ -1,17 +1,22 @@
 """Which slides of a feature set have features, and why the others have none."""
 
+import shutil
+from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from wsipipe.names import file_name
 from wsipipe.recipes import AnyFeatureRecipe, ImportedRecipe, digest
-from wsipipe.workspace.files import stems
+from wsipipe.workspace.files import atomic, stems
 from wsipipe.workspace.headers import FeatureHeader, GridHeader
-from wsipipe.workspace.layout import Workspace
+from wsipipe.workspace.layout import REPLACED, Workspace
 from wsipipe.workspace.records import SlideRecord
 from wsipipe.workspace.result_folder import Failure, ResultFolder, grid_results
 
 NOT_EXTRACTED = "not extracted yet"
+_KEY_DIGITS = 8
 
 
 class FeatureFile(NamedTuple):
@@ -59,6 +64,23 @@ class FeatureSet:
             return None
         self._headers[slide_id] = header
         return FeatureFile(self.results.path(slide_id), header)
+
+    def keep_copy(self, slide_id: str, header: FeatureHeader) -> None:
+        """Copy a slide's stored features to `.replaced`, before others take their place."""
+        with atomic(self.folder / REPLACED / file_name(slide_id, f"-{header.key[:_KEY_DIGITS]}.h5")) as kept:
+            shutil.copy2(self.results.path(slide_id), kept)
+
+    def kept_copies(self, slide_id: str) -> list[Path]:
+        """The files that `keep_copy` has made for a slide."""
+        ending = f"-{'0' * _KEY_DIGITS}.h5"
+        return self._kept.get(file_name(slide_id, ending)[: -len(ending)], [])
+
+    @cached_property
+    def _kept(self) -> dict[str, list[Path]]:
+        kept = defaultdict(list)
+        for path in sorted((self.folder / REPLACED).glob("*-*.h5")):
+            kept[path.name.rpartition("-")[0]].append(path)
+        return kept
 
     def imported(self, *, verify: bool = True) -> dict[str, FeatureFile | None]:
         """Every slide's file, or None if it is damaged."""

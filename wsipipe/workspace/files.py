@@ -3,6 +3,7 @@
 import os
 import shutil
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ from wsipipe.errors import WsipipeError
 from wsipipe.names import name_as_text
 
 FORMAT_VERSION = 2
+_DISCARDED = ".discarded.tmp"
 
 
 class Stored(msgspec.Struct, kw_only=True, frozen=True):
@@ -26,7 +28,18 @@ T = TypeVar("T", bound=Stored)
 
 
 def _hidden_sibling(path: Path) -> Path:
-    return path.with_name(f".{uuid.uuid4().hex}.tmp")
+    return path.with_name(f".{_owner(path)}-{uuid.uuid4().hex}.tmp")
+
+
+def _owner(path: Path) -> str:
+    return f"{zlib.crc32(os.fsencode(path.name)):08x}"
+
+
+def leftovers(*paths: Path) -> list[Path]:
+    """What commands that were killed, or are still at work, have half written in place of these paths."""
+    owners = {(path.parent, _owner(path)) for path in paths}
+    hidden = (one for folder in {path.parent for path in paths} for one in folder.glob(".*-*.tmp"))
+    return [one for one in hidden if (one.parent, one.name[1:].partition("-")[0]) in owners]
 
 
 def remove(path: Path) -> None:
@@ -42,7 +55,13 @@ def discard(path: Path) -> None:
     if path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)
     else:
-        shutil.rmtree(path.rename(_hidden_sibling(path)))
+        shutil.rmtree(path.rename(_hidden_sibling(path).with_suffix(_DISCARDED)))
+
+
+def finish_discarding(root: Path) -> None:
+    """Delete the folders under `root` that `discard` was killed in the middle of."""
+    for path in list(root.rglob(f".*{_DISCARDED}")):
+        remove(path)
 
 
 def replace_folder(new: Path, path: Path) -> None:

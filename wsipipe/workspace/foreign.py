@@ -1,4 +1,7 @@
-"""Reads the feature files of CLAM, TRIDENT and STAMP, and bare tensors and arrays saved by PyTorch."""
+"""Reads the feature files of CLAM, TRIDENT and STAMP, and bare tensors and arrays saved by PyTorch.
+
+A slide's one embedding is read as a bag of one patch, which has no place.
+"""
 
 import pickle
 import threading
@@ -7,10 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import h5py
+import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from wsipipe.errors import SlideError
 from wsipipe.recipes import ImportedRecipe
@@ -18,6 +23,7 @@ from wsipipe.user_files import unreadable
 
 _FLOAT16 = np.finfo(np.float16)
 _STAMP_SIZE_UM, _STAMP_HISTORIC_STEP = 256.0, 224
+_TRIDENT_SLIDE_FOLDER = "slide_features_"
 _allowing_arrays = threading.Lock()  # torch has one list of what is allowed, for all threads
 
 
@@ -29,6 +35,10 @@ class ForeignFeatures(NamedTuple):
     places: dict[str, np.ndarray]
     patch_size_level0: int | None = None
     patch_size_um: float | None = None
+
+
+class _StampInfo(msgspec.Struct):
+    microns: Annotated[float, msgspec.Meta(gt=0)] = _STAMP_SIZE_UM
 
 
 @contextmanager
@@ -78,36 +88,55 @@ def _tensor(path: Path) -> np.ndarray:
 
 
 def _unbatched(array: np.ndarray) -> np.ndarray:
-    """Some published sets are stored as a batch of one: [1, patches, values]."""
-    return array[0] if array.ndim == 3 and len(array) == 1 else array
+    """[patches, values]. Some published sets are stored as a batch of one: [1, patches, values]."""
+    return array[0] if array.ndim == 3 and len(array) == 1 else np.atleast_2d(array)
 
 
-def _width(path: Path, shape: tuple[int, ...]) -> int:
-    if len(shape) < 2 or shape[:-2] not in ((), (1,)) or not all(shape):
+def recipe_of_shape(source: Path | str, shape: tuple[int, ...], tool: str, encoder: str = "") -> ImportedRecipe:
+    """For features of this shape, with nothing known of their patches."""
+    if not shape or shape[:-2] not in ((), (1,)) or not all(shape):
         raise SlideError(
-            f"{path} holds features of shape {list(shape)}. They must be [patches, features], and not empty."
+            f"{source} holds features of shape {list(shape)}. They must be [patches, features] or, of a whole slide, "
+            "[features], and not empty."
         )
-    return shape[-1]
+    return ImportedRecipe(tool, encoder, "", shape[-1], is_slide_level=len(shape) == 1)
 
 
 def recipe_of(path: Path) -> ImportedRecipe | None:
-    """What the file says about its features. None if it holds none for patches, as a file of coordinates does."""
+    """What the file says about its features. None if it holds none, as a file of coordinates does."""
     if path.suffix.lower() == ".pt":
-        return ImportedRecipe("PyTorch", "", "", _width(path, _tensor(path).shape))
+        return recipe_of_shape(path, _tensor(path).shape, "PyTorch")
     with _hdf5(path) as file:
         if "feats" in file:
-            if _text(file.attrs.get("feat_type", "tile")) != "tile":
-                return None
-            encoder, patch = _text(file.attrs.get("extractor", "")), f"{_stamp_size_um(file):g} µm patches"
-            return ImportedRecipe("STAMP", encoder, patch, _width(path, file["feats"].shape))
-        if "features" not in file or path.parent.name.startswith("slide_features_"):
-            return None
-        width, stated = _width(path, file["features"].shape), file["coords"].attrs if "coords" in file else {}
-        if "patch_size_level0" not in stated:
-            return ImportedRecipe("CLAM", "", "", width)
-        size, power, overlap = (_text(stated.get(name)) for name in ("patch_size", "target_magnification", "overlap"))
-        patch = f"{size} px patches at {power}x overlapping by {overlap or 0} px" if size and power else ""
-        return ImportedRecipe("TRIDENT", _text(file["features"].attrs.get("encoder", "")), patch, width)
+            return _stamp_recipe(path, file)
+        return _clam_or_trident_recipe(path, file) if "features" in file else None
+
+
+def _stamp_recipe(path: Path, file: Any) -> ImportedRecipe:
+    recipe = recipe_of_shape(path, file["feats"].shape, "STAMP", _text(file.attrs.get("extractor", "")))
+    if _is_slide_level(path, file):
+        return replace(recipe, encoder=_text(file.attrs.get("encoder", recipe.encoder)), is_slide_level=True)
+    return replace(recipe, patch=f"{_stamp_size_um(path, file):g} µm patches")
+
+
+def _clam_or_trident_recipe(path: Path, file: Any) -> ImportedRecipe:
+    recipe = recipe_of_shape(path, file["features"].shape, "CLAM")
+    stated, encoder = file["coords"].attrs if "coords" in file else {}, _text(file["features"].attrs.get("encoder", ""))
+    if path.parent.name.startswith(_TRIDENT_SLIDE_FOLDER):
+        encoder = encoder or path.parent.name.removeprefix(_TRIDENT_SLIDE_FOLDER)
+    elif "patch_size_level0" not in stated:
+        return replace(recipe, tool="HDF5", encoder=encoder) if recipe.is_slide_level else recipe
+    size, power, overlap = (_text(stated.get(name)) for name in ("patch_size", "target_magnification", "overlap"))
+    patch = f"{size} px patches at {power}x overlapping by {overlap or 0} px" if size and power else ""
+    return replace(recipe, tool="TRIDENT", encoder=encoder, patch=patch, is_slide_level=_is_slide_level(path, file))
+
+
+def _is_slide_level(path: Path, file: Any) -> bool:
+    return (
+        file["feats" if "feats" in file else "features"].ndim == 1
+        or path.parent.name.startswith(_TRIDENT_SLIDE_FOLDER)
+        or _text(file.attrs.get("feat_type", "tile")) != "tile"
+    )
 
 
 def _stamp_states_microns(file: Any) -> bool:
@@ -118,20 +147,27 @@ def _stamp_states_microns(file: Any) -> bool:
     )
 
 
-def _stamp_microns_per_unit(file: Any, coords: np.ndarray) -> float | None:
+def _stamp_microns_per_unit(path: Path, file: Any, coords: np.ndarray) -> float | None:
     """None for pixels of an unknown size."""
     if _stamp_states_microns(file):
         return 1
+    per_pixel = _stamp_size_um(path, file) / _STAMP_HISTORIC_STEP
     if (size := file.attrs.get("tile_size")) is not None:
-        return _STAMP_SIZE_UM / _STAMP_HISTORIC_STEP if size == _STAMP_HISTORIC_STEP else None
+        return per_pixel if size == _STAMP_HISTORIC_STEP else None
     is_on_historic_grid = round(_step(coords) or 0) == _STAMP_HISTORIC_STEP or not (coords % _STAMP_HISTORIC_STEP).any()
-    return _STAMP_SIZE_UM / _STAMP_HISTORIC_STEP if is_on_historic_grid else 1
+    return per_pixel if is_on_historic_grid else 1
 
 
-def _stamp_size_um(file: Any) -> float:
-    if not _stamp_states_microns(file):
+def _stamp_size_um(path: Path, file: Any) -> float:
+    """Version 1 states it only in an info.json beside its files."""
+    if _stamp_states_microns(file):
+        return float(file.attrs.get("tile_size_um", file.attrs.get("tile_size")))
+    if not (info := path.with_name("info.json")).is_file():
         return _STAMP_SIZE_UM
-    return float(file.attrs.get("tile_size_um", file.attrs.get("tile_size")))
+    try:
+        return msgspec.json.decode(info.read_bytes(), type=_StampInfo, strict=False).microns
+    except msgspec.DecodeError as error:
+        raise SlideError(f"{info} does not give the patches' size in microns ({error}). Copy it again.") from error
 
 
 def _step(coords: np.ndarray) -> float | None:
@@ -152,7 +188,8 @@ def _clam_patch_size(patches_path: Path | None) -> int | None:
         return int(stated["patch_size"]) * int(np.ravel(stated["downsample"])[0]) if "downsample" in stated else None
 
 
-def _as_float16(path: Path, features: np.ndarray) -> np.ndarray:
+def as_float16(path: Path | str, features: np.ndarray) -> np.ndarray:
+    """[patches, width]. `path` names their source in the error for values that float16 cannot hold."""
     if features.dtype.kind not in "fiub" or not np.isfinite(
         largest := max(float(features.max()), -float(features.min()))
     ):
@@ -165,10 +202,10 @@ def _as_float16(path: Path, features: np.ndarray) -> np.ndarray:
 def read_foreign(path: Path, patches_path: Path | None) -> ForeignFeatures:
     """`patches_path` is CLAM's file of coordinates for the slide, which alone states the patch size."""
     if path.suffix.lower() == ".pt":
-        return ForeignFeatures(_as_float16(path, _tensor(path)), {})
+        return ForeignFeatures(as_float16(path, _tensor(path)), {})
     with _hdf5(path) as file:
-        features = _as_float16(path, file["feats" if "feats" in file else "features"][()])
-        if "coords" not in file:
+        features = as_float16(path, file["feats" if "feats" in file else "features"][()])
+        if "coords" not in file or _is_slide_level(path, file):
             return ForeignFeatures(features, {})
         coords = _unbatched(np.asarray(file["coords"], float))
         if coords.shape != (len(features), 2) or not np.isfinite(coords).all():
@@ -176,9 +213,9 @@ def read_foreign(path: Path, patches_path: Path | None) -> ForeignFeatures:
                 f"{path} has {len(features):,} patches but coords of shape {coords.shape}. Extract it again."
             )
         if "feats" in file:
-            if (scale := _stamp_microns_per_unit(file, coords)) is None:
+            if (scale := _stamp_microns_per_unit(path, file, coords)) is None:
                 return ForeignFeatures(features, {})
-            return ForeignFeatures(features, {"coords_um": coords * scale}, patch_size_um=_stamp_size_um(file))
+            return ForeignFeatures(features, {"coords_um": coords * scale}, patch_size_um=_stamp_size_um(path, file))
         size_px = (
             _text(file["coords"].attrs.get("patch_size_level0")) or _clam_patch_size(patches_path) or _step(coords)
         )

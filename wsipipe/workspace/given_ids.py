@@ -23,17 +23,21 @@ class GivenIds:
     def _has_any(self) -> bool:
         return self._folder.is_dir()
 
-    def notes_of(self, hints: tuple[str, str]) -> list[Path]:
+    def _notes_of(self, hints: tuple[str, str]) -> list[Path]:
         """By the absolute path and the relative one, since either the workspace or both may be moved."""
         return [self._folder / f"{digest(hint)}.json" for hint in hints]
 
+    def notes_that_give(self, hints: tuple[str, str], slide_id: str) -> list[Path]:
+        """The notes that give this id to the file at these paths. A tissue microarray's may give another core's."""
+        return [note for note in self._notes_of(hints) if read_json(note, _GivenId) == _GivenId(slide_id)]
+
     def of(self, path: Path) -> str | None:
         """None unless a manifest has listed this file."""
-        notes = self.notes_of(path_hints(self._workspace, path)) if self._has_any else []
+        notes = self._notes_of(path_hints(self._workspace, path)) if self._has_any else []
         return next((found.slide_id for note in notes if (found := read_json(note, _GivenId))), None)
 
     def remember(self, path: Path, slide_id: str) -> None:
         """Note that the file has this id."""
-        for note in self.notes_of(path_hints(self._workspace, path)):
+        for note in self._notes_of(path_hints(self._workspace, path)):
             if read_json(note, _GivenId) != _GivenId(slide_id):
                 write_json(note, _GivenId(slide_id))

@@ -2,6 +2,9 @@
 
 from collections.abc import Collection, Iterable
 from functools import cached_property
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from wsipipe.errors import WsipipeError
 from wsipipe.names import as_system
@@ -12,7 +15,8 @@ from wsipipe.workspace.features import FeatureSet, features_key
 from wsipipe.workspace.freshness import replaced_slides
 from wsipipe.workspace.headers import FeatureHeader
 from wsipipe.workspace.layout import Workspace
-from wsipipe.workspace.models import ModelCard
+from wsipipe.workspace.migrations import counted_prior_twice, has_flattered_threshold
+from wsipipe.workspace.models import WITHDRAWAL_FILE, ModelCard
 from wsipipe.workspace.records import SlideRecord, read_records
 
 
@@ -96,7 +100,19 @@ class Inventory:
         has_same_weights = header is None or same_weights([card.weights_digest, header.weights_digest])
         return has_same_weights and features_key(keys) == card.features_key
 
-    def has_training_labels(self, card: ModelCard) -> bool:
+    def why_out_of_date(self, folder: Path, card: ModelCard) -> str | None:
+        """Why the figures of the model in `folder` should not be quoted, as a clause. None if they may be."""
+        if (folder / WITHDRAWAL_FILE).exists():
+            return "a slide that it learnt from has been removed"
+        if not self.has_training_data(card):
+            return "its slides or their features have changed since it was trained"
+        if not self._has_training_labels(card):
+            return f"the labels in {card.cohort.sheet} have changed since it was trained"
+        if counted_prior_twice(card) or has_flattered_threshold(card):
+            return "its training method has been corrected since; repeat its `wsipipe train`"
+        return None
+
+    def _has_training_labels(self, card: ModelCard) -> bool:
         """False once the sheet gives a training slide another label, patient or covariate."""
         sheet = self.space.root / as_system(card.sheet_path)
         if not (card.sheet_path and sheet.is_file()) or whole_hash(sheet) == card.sheet_hash:
@@ -114,4 +130,6 @@ class Inventory:
             now = with_covariates(now, table, list(cohort.covariates))
         except WsipipeError:
             return False
-        return (now.bags, now.covariates) == (cohort.bags, cohort.covariates)
+        # Groups also depend on which slides are cores of one scan, which the sheet does not say.
+        bags_now, bags_then = ([replace(bag, group=0) for bag in one.bags] for one in (now, cohort))
+        return (bags_now, now.covariates) == (bags_then, cohort.covariates)

@@ -22,6 +22,8 @@ R = TypeVar("R", TilingRecipe, AnyFeatureRecipe)
 Origin = Literal["derived", "default", "chosen"]
 _RANK = {"derived": 0, "default": 1, "chosen": 2}
 _RECIPE_FILE = "recipe.json"
+# Beside models, features and results: holds the earlier ones whose place they took
+REPLACED = ".replaced"
 _HASH = re.compile(r"-[0-9a-f]{8}$")
 
 
@@ -128,6 +130,10 @@ class Workspace:
         """The names of the finished models."""
         files = (self.root / "models").glob("*/model.json")
         return sorted(name_as_text(file.parent.name) for file in files if not file.parent.name.startswith("."))
+
+    def replaced_models(self) -> list[Path]:
+        """The folders of the models that were kept when others took their names."""
+        return sorted(file.parent for file in (self.root / "models" / REPLACED).glob("*/model.json"))
 
     def _recipes(self, kind: str, read: Callable[[Path], RecipeFile[R] | None]) -> dict[str, RecipeFile[R]]:
         paths = sorted((self.root / kind).glob(f"*/{_RECIPE_FILE}"))

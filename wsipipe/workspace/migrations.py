@@ -67,6 +67,12 @@ def is_unchanged_recipe(card: ModelCard) -> bool:
     return is_plain and values["recipe"] == "paper" and not counted_prior_twice(card)
 
 
+def has_flattered_threshold(card: ModelCard) -> bool:
+    """Before training version 5, a specificity was set on the very patients that the covariates were fitted to."""
+    return bool(card.training_version < 5 and card.recipe.specificity and card.recipe.covariates)
+
+
 def training_version_of(card: ModelCard) -> int:
     """The latest version of the method that gives this model."""
-    return 4 if is_unchanged_recipe(card) else card.training_version
+    is_as_version_4 = card.training_version == 4 or is_unchanged_recipe(card)
+    return 5 if is_as_version_4 and not has_flattered_threshold(card) else card.training_version

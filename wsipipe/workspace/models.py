@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from wsipipe.errors import DamagedModelError
 from wsipipe.findings import CovariateFindings, HazardRatio, Subgroup
-from wsipipe.recipes import AnyFeatureRecipe
+from wsipipe.recipes import AnyFeatureRecipe, digest
 from wsipipe.results import (
     Calibration,
     Cohort,
@@ -28,6 +28,8 @@ from wsipipe.workspace.files import Stored, read_json, write_json
 CARD_FILE, METRICS_FILE, REPORT_FILE, NOVELTY_FILE = "model.json", "metrics.json", "report.html", "novelty.safetensors"
 PREDICTIONS_FILE, SPLITS_FILE, EXCLUSIONS_FILE = "predictions.csv", "splits.csv", "exclusions.csv"
 MODEL_CARD_FILE = "README.md"
+# An empty file, which says that a slide that the model learnt from has been removed
+WITHDRAWAL_FILE = ".withdrawal"
 _CHECKSUMS_FILE = "checksums.json"
 
 
@@ -153,6 +155,11 @@ class Metrics(Stored, frozen=True):
     covariates: CovariateFindings | None = None
     subgroups: list[Subgroup] = []
     hazard_ratios: list[HazardRatio] = []
+
+
+def exported_key(key: str) -> str:
+    """The key of the export of the model that has this key."""
+    return digest(key, "exported")
 
 
 def fold_path(folder: Path, index: int) -> Path:

@@ -3,7 +3,8 @@
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 from wsipipe.cohort.ids import id_key
@@ -30,15 +31,17 @@ class Patients:
     def __init__(self, workspace: Workspace) -> None:
         self._folder = workspace.root / "patients"
         self._by_name: dict[str, dict[str, str]] = defaultdict(dict)
-        self._by_content: dict[str, str] = {}
+        self._by_content: dict[str, dict[str, str]] = defaultdict(dict)
+        self._by_file: dict[Path, list[Link]] = {}
         for path in sorted(self._folder.glob("[0-9]*.json")):
             if (stored := read_json(path, _Links)) is None:
                 raise WsipipeError(f"{path} is damaged. Delete it, and give the slides' case_id again with --labels.")
+            self._by_file[path] = stored.links
             self._learn(stored.links)
 
     def _learn(self, links: list[Link]) -> None:
         for name, fingerprint, case_id in links:
-            self._by_name[id_key(name)][fingerprint] = self._by_content[fingerprint] = case_id
+            self._by_name[id_key(name)][fingerprint] = self._by_content[fingerprint][id_key(name)] = case_id
 
     def add(self, links: Iterable[Link]) -> None:
         """Store those links that are news."""
@@ -48,9 +51,29 @@ class Patients:
             self._learn(new)
 
     def of_scan(self, name: str, fingerprint: str) -> str | None:
-        """The scan's case_id, under this id or any other."""
-        return self._by_name[id_key(name)].get(fingerprint) or self._by_content.get(fingerprint)
+        """The scan's case_id, under this id or any other. A tissue microarray has one only under a core's id."""
+        on_scan = set(self._by_content[fingerprint].values())
+        return self._by_name[id_key(name)].get(fingerprint) or (on_scan.pop() if len(on_scan) == 1 else None)
 
     def of_namesakes(self, name: str) -> list[str]:
         """The patients of all scans that have gone by this id."""
         return list(self._by_name[id_key(name)].values())
+
+    def relatives(self, name: str, fingerprints: Collection[str]) -> set[str]:
+        """The ids of the slides that a sheet has given the same patient as these scans."""
+        relatives = set()
+        for links in self._by_file.values():
+            own = {link.case_id for link in links if link.name == name and link.fingerprint in fingerprints}
+            relatives |= {link.name for link in links if link.case_id in own}
+        return relatives
+
+    def forget(self, slides: Iterable[tuple[str, Collection[str], bool]]) -> None:
+        """Delete the links of each slide, given as its id, its scans, and whether all links of that id are its own."""
+        scans, names = set(), set()
+        for name, fingerprints, is_only_one in slides:
+            scans |= {(name, fingerprint) for fingerprint in fingerprints}
+            names |= {name} if is_only_one else set()
+        for path, links in self._by_file.items():
+            kept = [link for link in links if link.name not in names and (link.name, link.fingerprint) not in scans]
+            if len(kept) < len(links):
+                write_json(path, _Links(kept))

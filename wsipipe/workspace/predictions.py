@@ -17,8 +17,11 @@ LOCALISATION_FILE, DETECTIONS_FILE = "localisation.csv", "detections.csv"
 # The page of a folder's heatmaps, and the folder in which its pictures wait for the next one
 INDEX_FILE, GLIMPSES_FOLDER = "index.html", ".glimpses"
 
-# Who scored a slide: the folds that held its patient out, all folds for a new patient, or folds that learnt from it
-Basis = Literal["held out", "new", "trained on"]
+TESTED_FILE = ".slides.json"
+
+# Who scored a slide: the folds that held its patient out, all folds for a new patient, or folds that learnt from it.
+# An exported model, away from its source, cannot tell the last two apart.
+Basis = Literal["held out", "new", "trained on", "unknown"]
 
 
 class Prediction(Stored, frozen=True):
@@ -38,11 +41,24 @@ class Prediction(Stored, frozen=True):
     # Those that went into the score, and the scan that they were given for
     covariates: dict[str, Value] | None = None
     fingerprint: str = ""
+    # As a sheet or a barcode gave it, with a label or without
+    case_id: str | None = None
+
+    @property
+    def patient(self) -> str | None:
+        """Its patient's id, or the slide's if its label was given without one."""
+        return self.case_id or (self.labelled.case_id if self.labelled else None)
 
 
 def prediction_key(model_key: str, folds: list[int], basis: Basis, feature_keys: list[str]) -> str:
     """Covers all that a score depends on."""
-    return digest(model_key, (folds, basis), feature_keys)
+    return digest(model_key, (folds, "new" if basis == "unknown" else basis), feature_keys)
+
+
+class TestedSlides(Stored, frozen=True):
+    """The slides that an outside report was made from, so that the report goes when one of them is removed."""
+
+    slide_ids: list[str]
 
 
 class HeatmapHeader(Header, kw_only=True, frozen=True):
@@ -75,10 +91,15 @@ def prediction_path(folder: Path, slide_id: str) -> Path:
     return folder / "slides" / file_name(slide_id, ".json")
 
 
+def read_prediction(folder: Path, slide_id: str) -> Prediction | None:
+    """What `predict` last stored under this id. It may be out of date."""
+    return read_json(prediction_path(folder, slide_id), Prediction)
+
+
 def read_predictions(folder: Path, leave_out: Collection[str] = ()) -> list[Prediction]:
     """Some may be out of date."""
     names = [name for name in stems(folder / "slides", ".json") if name not in leave_out]
-    return list(filter(None, (read_json(prediction_path(folder, name), Prediction) for name in names)))
+    return list(filter(None, (read_prediction(folder, name) for name in names)))
 
 
 def read_drawn(folder: Path) -> list[HeatmapHeader]:

@@ -102,6 +102,11 @@ def without_id_suffix(slide_id: str) -> str:
     return _ID_SUFFIX.sub("", slide_id)
 
 
+def id_in_set(name: str, set_name: str) -> str:
+    """The id that keeps an imported slide apart from a namesake in another feature set."""
+    return f"{name}~{digest(set_name)[:8]}"
+
+
 def path_hints(workspace: Workspace, path: Path) -> PathHints:
     """A path as text: absolute, and relative to the workspace."""
     return name_as_text(os.path.abspath(path)), name_as_text(os.path.relpath(path, workspace.root))  # noqa: PTH100

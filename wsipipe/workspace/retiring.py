@@ -9,7 +9,7 @@ from pathlib import Path
 from wsipipe.names import as_system, file_name
 from wsipipe.workspace.explanations import COHORT_FILES, SUMMARY_FILE, Explanation
 from wsipipe.workspace.files import read_json, remove, write_bytes
-from wsipipe.workspace.layout import Workspace
+from wsipipe.workspace.layout import REPLACED, Workspace
 from wsipipe.workspace.predictions import (
     DETECTIONS_FILE,
     GLIMPSES_FOLDER,
@@ -36,13 +36,13 @@ def retire_results_of_model(workspace: Workspace, name: str, new_key: str) -> bo
     )
     found, folder = [path for path in places if path.exists()], f"{as_system(name)}-{uuid.uuid4().hex[:8]}"
     for path in found:
-        kept = path.parent / ".replaced" / folder
+        kept = path.parent / REPLACED / folder
         kept.mkdir(parents=True, exist_ok=True)
         path.rename(kept / path.name)
     return True
 
 
-def pages_of_slides(workspace: Workspace, slide_ids: Collection[str]) -> list[Path]:
+def _pages_of_slides(workspace: Workspace, slide_ids: Collection[str]) -> list[Path]:
     """The indexes of heatmaps and the atlases that show any of these slides."""
 
     def has_any(folder: Path) -> bool:
@@ -58,14 +58,24 @@ def drop_rows_of_slides(workspace: Workspace, slide_ids: Collection[str]) -> Non
     """Tables and pages are rebuilt, from the results that are still current, when their command is next run."""
     if not slide_ids:
         return
-    for page in pages_of_slides(workspace, slide_ids):
+    for page in _pages_of_slides(workspace, slide_ids):
         remove(page)
-    # A table puts an apostrophe before an id that a spreadsheet would run.
-    dropped = {slide_id.replace("'", "") for slide_id in slide_ids}
     patterns = ("predictions/*.csv", f"heatmaps/*/{LOCALISATION_FILE}", f"heatmaps/*/{DETECTIONS_FILE}")
     for table in (table for pattern in patterns for table in workspace.root.glob(pattern)):
-        rows = list(csv.reader(io.StringIO(table.read_text("utf-8", errors="replace"))))
-        kept = rows[:1] + [row for row in rows[1:] if row and row[0].replace("'", "") not in dropped]
-        if len(kept) < len(rows):
-            csv.writer(text := io.StringIO(), lineterminator="\n").writerows(kept)
-            write_bytes(table, text.getvalue().encode())
+        drop_rows(table, slide_ids)
+
+
+def table_rows(table: Path) -> list[list[str]]:
+    """The rows of one of the workspace's tables, with its header. There are none if it is missing."""
+    text = table.read_text("utf-8", errors="replace") if table.is_file() else ""
+    return list(filter(None, csv.reader(io.StringIO(text))))
+
+
+def drop_rows(table: Path, slide_ids: Collection[str]) -> None:
+    """Rewrite a table without the rows that start with these ids."""
+    # A table puts an apostrophe before an id that a spreadsheet would run.
+    dropped, rows = {slide_id.replace("'", "") for slide_id in slide_ids}, table_rows(table)
+    kept = rows[:1] + [row for row in rows[1:] if row[0].replace("'", "") not in dropped]
+    if len(kept) < len(rows):
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(kept)
+        write_bytes(table, text.getvalue().encode())

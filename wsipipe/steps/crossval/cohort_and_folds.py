@@ -9,8 +9,10 @@ from wsipipe.cohort.fold_sheets import GivenFolds, folds_in_sheet, read_folds
 from wsipipe.cohort.given_plan import plan_given, within_folds
 from wsipipe.cohort.labels import NO_FEATURES, load_cohort, read_label_sheet
 from wsipipe.cohort.matching import NO_ROW
+from wsipipe.cohort.patient_checks import require_named_patients
 from wsipipe.cohort.sheets import Sheet
 from wsipipe.cohort.splits import plan_folds
+from wsipipe.cohort.targets import require_status_as_named
 from wsipipe.cohort.variables import with_covariates, with_subgroups
 from wsipipe.diagnoses import is_benign
 from wsipipe.errors import UsageError, WsipipeError
@@ -18,6 +20,7 @@ from wsipipe.results import Cohort, Plan, Target, counted
 from wsipipe.settings import TrainSettings, listed
 from wsipipe.steps.context import existing
 from wsipipe.steps.labelling import target_of
+from wsipipe.user_files import FrameSheet, SheetSource
 from wsipipe.workspace.features import NOT_EXTRACTED, Obstacle
 from wsipipe.workspace.files import read_json
 from wsipipe.workspace.layout import Workspace
@@ -38,21 +41,26 @@ def _keeps_its_positive_class(target: Target, earlier_classes: tuple[str, ...]) 
 
 
 def label_and_split(
-    sheet: Path,
+    sheet: SheetSource,
     settings: TrainSettings,
     fingerprints: Mapping[str, str],
     obstacles: Mapping[str, Obstacle],
     remedy: str = "",
     earlier_classes: tuple[str, ...] = (),
     predecessor: Callable[[Cohort], ModelCard | None] = lambda _: None,
+    cores: Mapping[str, int] | None = None,
 ) -> tuple[Cohort, Plan]:
     """`remedy` is the command that makes missing features. `predecessor` gives the model whose folds are kept."""
     table = read_label_sheet(sheet, target_of(settings), settings.headings)
     reasons = {slide_id: obstacle.reason for slide_id, obstacle in obstacles.items()}
-    cohort = load_cohort(table, target_of(settings), fingerprints, reasons, pool_patients=settings.pool_patients)
+    require_status_as_named(table, target_of(settings))
+
+    def load(target: Target) -> Cohort:
+        return load_cohort(table, target, fingerprints, reasons, pool_patients=settings.pool_patients, cores=cores)
+
+    cohort = load(target_of(settings))
     if _keeps_its_positive_class(cohort.target, earlier_classes):
-        target = msgspec.structs.replace(cohort.target, classes=earlier_classes)
-        cohort = load_cohort(table, target, fingerprints, reasons, pool_patients=settings.pool_patients)
+        cohort = load(msgspec.structs.replace(cohort.target, classes=earlier_classes))
     waiting = [
         left.name if left.detail == NOT_EXTRACTED else f"{left.name} ({left.detail})"
         for left in cohort.exclusions
@@ -65,12 +73,13 @@ def label_and_split(
         )
     if settings.pool_patients and all(bag.case_is_assumed for bag in cohort.bags):
         raise UsageError(f"--pool-patients needs patients, and {sheet} names none. Add a case_id column.")
+    require_named_patients(table, cohort.bags)
     # Slides that were imported for prediction are no part of the study, unless its sheet labels them.
     exclusions = (
         left for left in cohort.exclusions if (left.reason, reasons.get(left.name)) != (NO_ROW, FOR_PREDICTION)
     )
     cohort = msgspec.structs.replace(cohort, exclusions=tuple(exclusions))
-    if settings.specificity and not cohort.target.is_binary:
+    if settings.specificity and not (cohort.target.is_binary or len(cohort.target.classes) == 1):
         raise UsageError(f"--specificity needs two classes, which {cohort.target.column} is not. Leave it out.")
     if given := _given_folds(table, settings, cohort):
         cohort = within_folds(cohort, given)
@@ -83,6 +92,8 @@ def label_and_split(
 
 
 def _given_folds(table: Sheet, settings: TrainSettings, cohort: Cohort) -> GivenFolds | None:
+    if isinstance(settings.splits, FrameSheet):
+        return read_folds(settings.splits, cohort)
     if settings.splits:
         path = Path(settings.splits).expanduser()
         return read_folds(path if path.is_dir() else existing(path, "--splits"), cohort)
@@ -99,13 +110,15 @@ def predecessor_of(
         has_same = (
             getattr(card.recipe, name) == getattr(settings, name) for name in ("folds", "repeats", "seed", "group_by")
         )
-        return all(has_same) and card.recipe.target == target_of(settings) and not card.plan.is_given
+        own, wanted = (msgspec.structs.replace(one, positive=None) for one in (card.recipe.target, target_of(settings)))
+        return all(has_same) and own == wanted and not card.plan.is_given
+
+    def labels_of(one: Cohort) -> list[tuple[str, str | float, bool]]:
+        classes = one.target.classes
+        return [(bag.name, classes[int(bag.value)] if classes else bag.value, bag.event) for bag in one.bags]
 
     if earlier and is_dealt_alike(earlier):
         return earlier
     others = (read_json(space.model_folder(name) / CARD_FILE, ModelCard) for name in space.models())
-    labels = [(bag.name, bag.value, bag.event) for bag in cohort.bags]
     alike = (card for card in others if card and is_dealt_alike(card))
-    return next(
-        (card for card in alike if [(bag.name, bag.value, bag.event) for bag in card.cohort.bags] == labels), None
-    )
+    return next((card for card in alike if labels_of(card.cohort) == labels_of(cohort)), None)

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from wsipipe.cohort.splits import inner_test_sets
-from wsipipe.errors import WsipipeError
+from wsipipe.errors import TooFewPatientsError
 from wsipipe.results import MOST_PATIENTS_FOR_CUTOFF, Fold, HeldOut
 from wsipipe.stats.calibration import threshold_for
 from wsipipe.stats.covariates import covariates_of, fit_covariate_model
@@ -27,18 +27,21 @@ class FoldDecisions:
         self._targets = target_array(study.cohort)[fold.train]
 
     @cached_property
+    def _inner_test_sets(self) -> list[np.ndarray]:
+        if test_sets := inner_test_sets(self._cohort, self._fold, by_site=self._study.plan.grouped_by == "site"):
+            return test_sets
+        raise TooFewPatientsError(
+            f"{self._cohort.sheet}: --covariates and --specificity cross-validate within each fold's training "
+            f"patients, and fold {self._fold.fold} has too few in a class or with an event. Add patients, or use "
+            "more --folds."
+        )
+
+    @cached_property
     def _inner_scores(self) -> np.ndarray:
         """Each training bag's score from a network that did not learn from it. The fold's own would flatter them."""
         train = np.array(self._fold.train)
         scores = np.empty((len(train), len(self._cohort.target.classes) or 1))
-        by_site = self._study.plan.grouped_by == "site"
-        if not (test_sets := inner_test_sets(self._cohort, self._fold, by_site)):
-            raise WsipipeError(
-                f"{self._cohort.sheet}: --covariates and --specificity cross-validate within each fold's training "
-                f"patients, and fold {self._fold.fold} has too few in a class or with an event. Add patients, or use "
-                "more --folds."
-            )
-        for number, is_left_out in enumerate(test_sets):
+        for number, is_left_out in enumerate(self._inner_test_sets):
             scorer = self._train_scorer(train[~is_left_out].tolist(), number)
             scores[is_left_out] = scorer(train[is_left_out].tolist())
         return scores
@@ -58,12 +61,27 @@ class FoldDecisions:
         trained, tested = covariates_of(cohort, fold.train), covariates_of(cohort, fold.test)
         of_covariates = replace(plain, scores=model.alone(tested).tolist())
         of_both = replace(plain, scores=model.with_slide(tested, np.array(plain.scores)).tolist())
+        if self._study.recipe.specificity:
+            train_alone, train_both = self._inner_covariate_scores()
+        else:  # a median risk does not depend on who had the events, so a fit cannot flatter it
+            train_alone, train_both = model.alone(trained), model.with_slide(trained, self._inner_scores)
         return replace(
             result,
-            held_out=self._with_rule(of_both, model.with_slide(trained, self._inner_scores)),
-            alone={"slide": of_slide, "covariates": self._with_rule(of_covariates, model.alone(trained))},
+            held_out=self._with_rule(of_both, train_both),
+            alone={"slide": of_slide, "covariates": self._with_rule(of_covariates, train_alone)},
             covariate_model=model,
         )
+
+    def _inner_covariate_scores(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each training bag's scores, without and with the slide, from regressions that were not fitted to it."""
+        train, of_slide = np.array(self._fold.train), self._inner_scores
+        alone, both = np.empty_like(of_slide), np.empty_like(of_slide)
+        for is_left_out in self._inner_test_sets:
+            kept, left_out = ~is_left_out, covariates_of(self._cohort, train[is_left_out].tolist())
+            model = fit_covariate_model(self._cohort, train[kept].tolist(), self._targets[kept], of_slide[kept])
+            alone[is_left_out] = model.alone(left_out)
+            both[is_left_out] = model.with_slide(left_out, of_slide[is_left_out])
+        return alone, both
 
     def _with_rule(self, held_out: HeldOut, train_scores: np.ndarray) -> HeldOut:
         if self._cohort.target.task == "survival":

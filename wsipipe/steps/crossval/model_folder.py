@@ -15,7 +15,7 @@ from wsipipe.steps.reports.pages import has_its_exhibits
 from wsipipe.views.tables import csv_text, held_out_rows, split_rows
 from wsipipe.workspace.files import read_json, write_bytes, write_json
 from wsipipe.workspace.inventory import Inventory
-from wsipipe.workspace.layout import Workspace
+from wsipipe.workspace.layout import REPLACED, Workspace
 from wsipipe.workspace.migrations import counted_prior_twice
 from wsipipe.workspace.models import (
     CARD_FILE,
@@ -94,8 +94,8 @@ def with_sources(card: ModelCard, space: Workspace, study: Study) -> ModelCard:
         cohort=study.cohort,
         training_version=TRAINING_VERSION,
         feature_keys=dict(zip(study.cohort.slide_ids, keys, strict=True)),
-        sheet_path=path_hints(space, study.sheet)[1],
-        sheet_hash=whole_hash(study.sheet),
+        sheet_path=path_hints(space, study.sheet)[1] if isinstance(study.sheet, Path) else "",
+        sheet_hash=whole_hash(study.sheet) if isinstance(study.sheet, Path) else "",
         slides_with_regions=study.slides_with_regions,
     )
 
@@ -125,12 +125,15 @@ def _opens(path: Path) -> bool:
     return True
 
 
-def renew_comparisons_with(inventory: Inventory, name: str) -> None:
-    """Other models' reports must not go on comparing themselves with a model that has been replaced."""
+def renew_comparisons_with(inventory: Inventory, name: str, key: str | None = None) -> None:
+    """Other models' reports must not go on comparing themselves with a model that has been removed or replaced.
+
+    `key` is that of the model which has the name now.
+    """
     for other in set(inventory.space.models()) - {name}:
         folder = inventory.space.model_folder(other)
         metrics = read_json(folder / METRICS_FILE, Metrics)
-        if metrics is None or all(one.other != name for one in metrics.comparisons):
+        if metrics is None or all(one.other != name or one.other_key == key for one in metrics.comparisons):
             continue
         if card := read_json(folder / CARD_FILE, ModelCard):
             write_findings(inventory, folder, other, card, metrics.site_audit)
@@ -140,7 +143,7 @@ def keep_earlier(folder: Path, new: Path, key: str, outcome: Outcome) -> None:
     """Retraining on changed data loses nothing: neither the earlier model nor files that the user put with it."""
     old = read_json(folder / CARD_FILE, ModelCard)
     if old and old.key != key:
-        kept = folder.parent / ".replaced" / f"{folder.name}-{old.key[:8]}"
+        kept = folder.parent / REPLACED / f"{folder.name}-{old.key[:8]}"
         shutil.copytree(folder, kept, dirs_exist_ok=True)
         outcome.lines.append(f"The slides, the labels or the method had changed. The earlier model is kept in {kept}")
     elif folder.is_dir():

@@ -1,5 +1,6 @@
 """Trains a study, and puts the finished model in its folder in one move."""
 
+import glob
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,11 +23,12 @@ from wsipipe.steps.crossval.model_folder import (
 from wsipipe.steps.crossval.study import Study
 from wsipipe.version import VERSION
 from wsipipe.workspace.bag_files import useful_threads
-from wsipipe.workspace.files import atomic, read_json, remove, write_bytes
+from wsipipe.workspace.files import atomic, leftovers, read_json, remove, write_bytes
 from wsipipe.workspace.inventory import Inventory
 from wsipipe.workspace.models import (
     CARD_FILE,
     NOVELTY_FILE,
+    WITHDRAWAL_FILE,
     FoldResult,
     Metrics,
     ModelCard,
@@ -85,16 +87,32 @@ class Trainer:
         from wsipipe.steps.devices import find_devices, torch_threads
 
         folder, settings = outcome.path, self._settings
-        checkpoints = folder.with_name(f".{folder.name}-{study.key[:8]}.tmp")
+        checkpoints = _checkpoints(folder, study)
         with torch_threads(settings.threads or useful_threads(study.files)):
             self._bags = self._bags or SharedBags(
                 self._studies, memory_budget_bytes(settings.memory_gb), find_devices(settings.gpu)[0]
             )
             training = Training(study, self._bags.of(study))
             folds, means = training.run(None if study.aggregator else checkpoints, folder), training.mean_features()
-        metrics = _store(self._inventory, name, study, settings, outcome, folds, means)
-        remove(checkpoints)
-        return metrics
+        return _store(self._inventory, name, study, settings, outcome, folds, means)
+
+
+def unfinished_work(folder: Path) -> list[Path]:
+    """The checkpoints and half-written folders of runs that were to make the model in `folder`."""
+    return [*folder.parent.glob(f".{glob.escape(folder.name)}-{'[0-9a-f]' * 8}.tmp"), *leftovers(folder)]
+
+
+def tidy_after(inventory: Inventory, name: str, study: Study, earlier_work: list[Path]) -> None:
+    """What follows the storing of a model. A kill may have cut it short, so a run with nothing to train does it too."""
+    Patients(inventory.space).add(_links(study.cohort))
+    renew_comparisons_with(inventory, name, study.key)
+    folder = inventory.space.model_folder(name)
+    for path in (*earlier_work, _checkpoints(folder, study), folder / WITHDRAWAL_FILE):
+        remove(path)
+
+
+def _checkpoints(folder: Path, study: Study) -> Path:
+    return folder.with_name(f".{folder.name}-{study.key[:8]}.tmp")
 
 
 def _store(
@@ -135,13 +153,11 @@ def _store(
         require_replaceable(folder, old, study, settings)  # another run may have finished meanwhile
         if not settings.overwrite or (old and old.key == study.key):
             keep_earlier(folder, new, study.key, outcome)
-    Patients(space).add(_links(cohort))
-    if old is None or old.key != study.key:
-        if retire_results_of_model(space, name, study.key):
+        # Before the model is in place, since a run that finds it there has no reason to look for older results.
+        if (old is None or old.key != study.key) and retire_results_of_model(space, name, study.key):
             outcome.lines.append(
                 "The earlier model's predictions, heatmaps and atlas are in .replaced in their folders."
             )
-        renew_comparisons_with(inventory, name)
     return metrics
 
 

@@ -23,7 +23,8 @@ from wsipipe.steps.context import NOT_IN_A_NAME, folder_name
 from wsipipe.steps.crossval.cohort_and_folds import FOR_PREDICTION, label_and_split, predecessor_of
 from wsipipe.steps.labelling import find_sheet, target_of
 from wsipipe.steps.selection import choose_features, extract_command
-from wsipipe.workspace.copies import identities
+from wsipipe.user_files import SheetSource
+from wsipipe.workspace.copies import identities, separate_cores
 from wsipipe.workspace.features import FeatureAccount, FeatureFile, FeatureSet, Obstacle, features_key
 from wsipipe.workspace.freshness import check_slides
 from wsipipe.workspace.headers import FeatureHeader
@@ -51,13 +52,13 @@ class Study(NamedTuple):
     files: list[list[FeatureFile]]
     weights_digest: str | None
     slides_with_regions: int
-    sheet: Path
+    sheet: SheetSource
     notes: list[str]
     aggregator: AggregatorClass | None
 
 
 def idle_settings(
-    sheet: Path,
+    sheet: SheetSource,
     cohort: Cohort,
     plan: Plan,
     settings: TrainSettings,
@@ -95,10 +96,18 @@ class Material(NamedTuple):
     account: FeatureAccount
     # What each slide that has features is known by
     fingerprints: dict[str, str]
-    # The slides that were tiled within the user's regions
-    with_regions: set[str]
-    sheet: Path
+    # The numbers of slides that are separate parts of one scan
+    cores: dict[str, int]
+    # The file of regions, for each slide that was tiled with one
+    regions: dict[str, str]
+    sheet: SheetSource
     notes: list[str]
+
+    @property
+    def is_slide_level(self) -> bool:
+        """Whether each slide was imported as a single vector."""
+        patch_counts = {file.header.patch_count for file in self.account.files.values()}
+        return self.features.is_imported and patch_counts == {1}
 
 
 def gather_material(space: Workspace, settings: TrainSettings, config: Config) -> Material:
@@ -111,8 +120,9 @@ def gather_material(space: Workspace, settings: TrainSettings, config: Config) -
     account, fingerprints = _training_features(features, records)
     unreadable = sorted(checking.failed.keys() & account.files)
     checking.name_all("Unreadable just now, so their stored features were used", unreadable)
-    with_regions = {record.slide_id for record in records if record.regions and not features.is_imported}
-    return Material(features, account, fingerprints, with_regions, sheet, checking.lines)
+    regions = {record.slide_id: record.regions for record in records if record.regions and not features.is_imported}
+    cores = separate_cores(fingerprints, account.files) if regions else {}
+    return Material(features, account, fingerprints, cores, regions, sheet, checking.lines)
 
 
 def plan_study(
@@ -124,7 +134,7 @@ def plan_study(
 ) -> Study:
     """`earlier` is the stored model of this name, whose key is kept if it is the same model."""
     asked_for = asked_hyperparameters(settings, aggregator)
-    features, (files, obstacles), fingerprints, with_regions, sheet, _ = material
+    features, (files, obstacles), fingerprints, cores, regions, sheet, _ = material
     remedy = extract_command(space.feature_sets()[features.recipe.name])
     was_guessed = earlier and earlier.recipe.target.positive is None
     earlier_classes = earlier.cohort.target.classes if earlier and was_guessed else ()
@@ -136,6 +146,7 @@ def plan_study(
         remedy,
         earlier_classes,
         partial(predecessor_of, space, settings, earlier),
+        cores,
     )
     bags = [[files[slide_id] for slide_id in bag.slide_ids] for bag in cohort.bags]
     headers = [file.header for bag in bags for file in bag]
@@ -156,7 +167,7 @@ def plan_study(
         group_by=settings.group_by,
         pool_patients=settings.pool_patients,
         aggregator=aggregator_name(aggregator) if aggregator else "",
-        splits=name_as_text(Path(settings.splits or "").name),
+        splits=name_as_text(Path(str(settings.splits or "")).name),
         covariates=tuple(cohort.covariates),
         specificity=settings.specificity,
     )
@@ -166,7 +177,7 @@ def plan_study(
         data_key = digest(data_key, cohort.covariates, settings.specificity)
     # Nothing shows whether a user's code has changed, so it is trained each time.
     key = uuid.uuid4().hex if aggregator else _model_key(data_key, weights_digest, earlier)
-    region_count = len(with_regions.intersection(cohort.slide_ids))
+    region_count = len(regions.keys() & cohort.slide_ids)
     return Study(key, inputs, recipe, cohort, plan, bags, weights_digest, region_count, sheet, notes, aggregator)
 
 
@@ -203,8 +214,11 @@ def _as_stored(hp: Hyperparameters, earlier: ModelCard | None) -> dict[str, Any]
 def _model_key(data_key: str, weights_digest: str | None, earlier: ModelCard | None) -> str:
     if earlier and training_version_of(earlier) == TRAINING_VERSION:
         # Format 1's key was the data's alone.
-        has_same_weights = same_weights([earlier.weights_digest, weights_digest])
-        if has_same_weights and earlier.key in (data_key, digest(data_key, weights_digest, 2)):
+        earlier_keys = [
+            data_key,
+            *(digest(data_key, weights_digest, version) for version in range(2, TRAINING_VERSION)),
+        ]
+        if same_weights([earlier.weights_digest, weights_digest]) and earlier.key in earlier_keys:
             return earlier.key
     return digest(data_key, weights_digest, TRAINING_VERSION)
 

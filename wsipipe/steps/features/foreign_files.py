@@ -38,7 +38,7 @@ def find_files(folder: Path, outcome: Outcome) -> list[ForeignFile]:
     )
 
 
-def stated_recipe(file: ForeignFile, errors: dict[str, SlideError]) -> ImportedRecipe | None:
+def stated_recipe(file: ForeignFile, errors: dict[ForeignFile, SlideError]) -> ImportedRecipe | None:
     """As `recipe_of`, but safe on a stalled mount. A failure is also noted in `errors`."""
 
     def probe() -> None:
@@ -50,7 +50,7 @@ def stated_recipe(file: ForeignFile, errors: dict[str, SlideError]) -> ImportedR
         Watchdog(file.path).read(probe)  # if HDF5 stalled on it, it would hold the lock that every other file needs
         return recipe_of(file.path)
     except SlideError as error:
-        errors[file.slide_id] = error
+        errors[file] = error
         raise
 
 

@@ -1,12 +1,11 @@
 """The covariates of slides that are to be scored, spelt as the model knows them."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 
-from wsipipe.cohort.cells import is_missing, text_key
-from wsipipe.cohort.matching import match_rows
+from wsipipe.cohort.cells import is_unknown, text_key
 from wsipipe.cohort.sheets import Sheet
-from wsipipe.cohort.variables import read_values
+from wsipipe.cohort.variables import read_values, rows_of_bags
 from wsipipe.errors import WsipipeError
 from wsipipe.results import Value
 from wsipipe.workspace.models import ModelCard
@@ -33,12 +32,15 @@ class KnownCovariates:
         return {name: self._value(name, given[name]) for name in self.names}
 
     def _value(self, name: str, given: object) -> Value:
-        if given is None or is_missing(text := str(given).strip()):
+        text, categories = "" if given is None else str(given).strip(), self._categories[name]
+        if text and text_key(text) in categories:
+            return categories[text_key(text)]
+        if is_unknown(text):
             return None
-        if categories := self._categories[name]:
-            return categories.get(text_key(text), text)
+        if categories:
+            return text
         try:
-            number = float(text)
+            number = float(text.removesuffix("%"))
         except ValueError:
             number = math.nan
         if not math.isfinite(number):
@@ -48,10 +50,10 @@ class KnownCovariates:
     def _is_unknown(self, name: str, value: Value) -> bool:
         return isinstance(value, str) and text_key(value) not in self._categories[name]
 
-    def read(self, sheet: Sheet, slide_ids: Collection[str]) -> dict[str, dict[str, Value]]:
-        """By slide, for those that have a row. A column that is unlike training's throughout is an error."""
-        rows_by_slide, _ = match_rows(sheet, slide_ids)
-        columns = {name: read_values(sheet, name, rows_by_slide, not self._categories[name]) for name in self.names}
+    def read(self, sheet: Sheet, bags: Mapping[str, Sequence[str]]) -> dict[str, dict[str, Value]]:
+        """For each bag of slide ids that has a row. A column that is unlike training's throughout is an error."""
+        rows_by_bag = {bag: rows for bag, rows in rows_of_bags(sheet, bags).items() if rows}
+        columns = {name: read_values(sheet, name, rows_by_bag, self._categories[name].values()) for name in self.names}
         for name, by_slide in columns.items():
             given = [value for value in by_slide.values() if value is not None]
             if given and all(self._is_unknown(name, value) for value in given):
@@ -67,7 +69,7 @@ class KnownCovariates:
                 )
         return {
             slide_id: self.as_trained({name: by_slide[slide_id] for name, by_slide in columns.items()})
-            for slide_id in rows_by_slide
+            for slide_id in rows_by_bag
         }
 
     def name_doubts(self, by_slide: Mapping[str, Mapping[str, Value]], outcome: Outcome) -> None:

@@ -3,10 +3,20 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from wsipipe.names import name_as_text
 from wsipipe.recipes import ImportedRecipe
 from wsipipe.steps.inference.attribution import Attribution
 from wsipipe.workspace.inventory import Inventory
-from wsipipe.workspace.predictions import HeatmapHeader, Prediction, prediction_key, read_drawn
+from wsipipe.workspace.predictions import (
+    HeatmapHeader,
+    Prediction,
+    prediction_key,
+    read_drawn,
+    read_prediction,
+    read_predictions,
+)
 from wsipipe.workspace.records import without_id_suffix
 
 
@@ -19,25 +29,44 @@ def still_current(
     # Format 1 did not name the set, which for imported features may have been any.
     unnamed_sets = list(inventory.recipes) if is_imported else [card.recipe.features.name]
 
-    def would_repeat(prediction: Prediction, set_name: str) -> bool:
+    def as_repeated(prediction: Prediction, set_name: str) -> Prediction | None:
         name = without_id_suffix(prediction.slide_id)
         is_of_import = isinstance(inventory.recipes.get(set_name), ImportedRecipe)
         own_key, fingerprint = inventory.features_of(set_name, name if is_of_import else prediction.slide_id)
         if card.cohort.pooled and not prediction.members:  # format 1 did not say whose slides were pooled
-            return bool(own_key)
+            return prediction if own_key else None
         keys = [inventory.features_of(set_name, member)[0] for member in prediction.members] or [own_key]
         folds, basis, _ = attribution.scorers(name, fingerprint, prediction.labelled)
-        return prediction.key == prediction_key(card.key, folds, basis, keys)
+        is_same = prediction.key == prediction_key(card.key, folds, basis, keys)
+        return replace(prediction, basis=basis) if is_same else None
 
-    def is_current(prediction: Prediction) -> bool:
+    def if_current(prediction: Prediction) -> Prediction | None:
         set_names = [prediction.features] if prediction.features else unnamed_sets
-        return prediction.model_key == card.key and any(would_repeat(prediction, name) for name in set_names)
+        return next(filter(None, (as_repeated(prediction, name) for name in set_names)), None)
 
-    return list(filter(is_current, predictions))
+    return list(filter(None, (if_current(one) for one in predictions if one.model_key == card.key)))
 
 
 def current_heatmaps(folder: Path, attribution: Attribution, inventory: Inventory) -> dict[str, HeatmapHeader]:
-    """By slide id: the headers in a folder of heatmaps whose predictions are `still_current`."""
+    """By slide id: the headers in a folder of heatmaps whose maps are `still_current`.
+
+    Where `predict` has been given another label or other covariates since, a header has that prediction instead.
+    """
     drawn = {header.prediction.slide_id: header for header in read_drawn(folder)}
-    current = still_current((header.prediction for header in drawn.values()), attribution, inventory)
-    return {prediction.slide_id: drawn[prediction.slide_id] for prediction in current}
+    predictions_folder = inventory.space.predictions_folder(name_as_text(folder.name))
+    stored = filter(None, (read_prediction(predictions_folder, slide_id) for slide_id in drawn))
+    predicted = {one.slide_id: one for one in still_current(stored, attribution, inventory)}
+    current = {}
+    for prediction in still_current((header.prediction for header in drawn.values()), attribution, inventory):
+        latest = predicted.get(prediction.slide_id, prediction)
+        if latest.key == prediction.key:
+            current[prediction.slide_id] = replace(drawn[prediction.slide_id], prediction=latest)
+    return current
+
+
+def current_predictions(model_name: str, attribution: Attribution, inventory: Inventory) -> list[Prediction]:
+    """One for each slide that has any: that of `predict`, or else that of `heatmap`."""
+    space = inventory.space
+    drawn = [header.prediction for header in read_drawn(space.heatmaps_folder(model_name))]
+    current = still_current((*drawn, *read_predictions(space.predictions_folder(model_name))), attribution, inventory)
+    return list({prediction.slide_id: prediction for prediction in current}.values())

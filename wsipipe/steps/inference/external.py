@@ -1,14 +1,13 @@
 """Evaluates a model on a cohort that it was not trained on."""
 
-import hashlib
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 
-from wsipipe.cohort.cells import is_missing
-from wsipipe.cohort.labels import load_cohort, read_case_ids
+from wsipipe.cohort.cells import blank_cells
+from wsipipe.cohort.labels import load_cohort, read_patients
+from wsipipe.cohort.patient_checks import require_unique_case_ids
 from wsipipe.cohort.sheets import Sheet, read_sheet
 from wsipipe.cohort.targets import target_columns
 from wsipipe.cohort.variables import column_names, with_subgroups
@@ -19,17 +18,20 @@ from wsipipe.steps.inference.model import Model
 from wsipipe.steps.inference.scoring import Scoring
 from wsipipe.steps.inference.subject import Subject
 from wsipipe.steps.reports.lines import finding_lines
+from wsipipe.user_files import SheetSource
 from wsipipe.views.summary import cohort_lines, exclusion_lines
 from wsipipe.workspace.bag_files import BagFiles
+from wsipipe.workspace.copies import separate_cores
+from wsipipe.workspace.files import write_json
 from wsipipe.workspace.models import REPORT_FILE
 from wsipipe.workspace.patients import Link
-from wsipipe.workspace.predictions import Prediction
+from wsipipe.workspace.predictions import TESTED_FILE, Prediction, TestedSlides
 
 
-def read_sheet_for(model: Model, path: Path, settings: PredictSettings) -> Sheet:
+def read_sheet_for(model: Model, source: SheetSource, settings: PredictSettings) -> Sheet:
     """With the model's covariates if it has any, and else with its target. The headings of training are tried too."""
     sheet = read_sheet(
-        path,
+        source,
         model.covariates.names or target_columns(model.target),
         headings=settings.headings,
         likely_headings=model.card.cohort.headings,
@@ -42,7 +44,7 @@ def read_sheet_for(model: Model, path: Path, settings: PredictSettings) -> Sheet
 def has_labels(model: Model, sheet: Sheet) -> bool:
     """A sheet of covariates need not have any."""
     columns = target_columns(model.target)
-    is_labelled = all(map(sheet.has, columns)) and _is_filled(sheet, columns[-1])
+    is_labelled = all(map(sheet.has, columns)) and _is_filled(sheet, columns[-1], model.classes)
     return is_labelled or not model.covariates.names
 
 
@@ -50,9 +52,14 @@ def read_labels(scoring: Scoring, sheet: Sheet, subjects: list[Subject]) -> dict
     """The label of each slide that has one. Also stores the patients that the sheet names, for every later command."""
     fingerprints = {subject.name: subject.fingerprint for subject in subjects}
     bags = load_cohort(sheet, scoring.model.target, fingerprints).bags if has_labels(scoring.model, sheet) else ()
-    case_ids = read_case_ids(sheet, fingerprints)
-    links = (Link(name, fingerprints[name], case_id) for name, case_id in case_ids.items() if fingerprints[name])
-    scoring.attribution.patients.add(links)
+    patients, attribution = read_patients(sheet, fingerprints), scoring.attribution
+    require_unique_case_ids(
+        sheet,
+        (patient for name, patient in patients.items() if not attribution.is_own_scan(name, fingerprints[name])),
+        [(bag.case_id, bag.site) for bag in attribution.trained.cohort.bags if not bag.case_is_assumed],
+    )
+    links = (Link(name, fingerprints[name], one.case_id) for name, one in patients.items() if fingerprints[name])
+    attribution.patients.add(links)
     return {bag.name: bag for bag in bags}
 
 
@@ -99,18 +106,19 @@ def evaluate_predictions(
         alone={arm: as_one_fold([score.alone[arm] for score in scores], folds) for arm, folds in card.alone.items()},
         codings=dict(enumerate(card.codings[:1])),
         is_outside=True,
+        is_held_out=not scoring.attribution.trained.exported,
         slides_with_regions=sum(bool(slide and slide.record.regions) for slide in slides),
     )
     has_sites = len({bag.site for bag in cohort.bags if bag.site}) > 1
     means = _mean_features(first_slides) if has_sites else None
-    sheet_hash = hashlib.sha256(sheet.path.read_bytes()).hexdigest()[:8]
-    folder = scoring.space.predictions_folder(model.name) / file_name(name_as_text(sheet.path.stem), f"-{sheet_hash}")
+    folder = scoring.space.predictions_folder(model.name) / file_name(name_as_text(sheet.path.stem), f"-{sheet.digest}")
+    write_json(folder / TESTED_FILE, TestedSlides([subject.slide_id for subject in subjects]))
     metrics = write_evaluation(folder, model.name, card, means, outside=tested)
-    return [*cohort_lines(cohort), *finding_lines(metrics), f"Report: {folder / REPORT_FILE}"]
+    return [*cohort_lines(cohort), *finding_lines(metrics, tested.is_held_out), f"Report: {folder / REPORT_FILE}"]
 
 
-def _is_filled(sheet: Sheet, column: str) -> bool:
-    return not all(map(is_missing, sheet.column(column)))
+def _is_filled(sheet: Sheet, column: str, classes: Sequence[str] = ()) -> bool:
+    return not all(blank_cells(sheet.column(column), classes))
 
 
 def _split_by_progress(
@@ -132,12 +140,17 @@ def _split_by_progress(
 
 def _unseen_cohort(scoring: Scoring, sheet: Sheet, scored: list[Subject], missing: dict[str, str]) -> Cohort:
     """The labelled slides, less those of the training patients."""
-    training = scoring.model.card.cohort
-    seen = list(training.bags)
-    for subject in scored:
-        seen += [replace(bag, fingerprints=(subject.fingerprint,)) for bag in scoring.scorers(subject).kin.bags]
-    fingerprints = {subject.name: subject.fingerprint for subject in scored}
-    return load_cohort(sheet, training.target, fingerprints, missing, pool_patients=training.pooled, trained_on=seen)
+    training, fingerprints = scoring.model.card.cohort, {subject.name: subject.fingerprint for subject in scored}
+    files = {subject.name: subject.file for subject in scored if subject.file}
+    return load_cohort(
+        sheet,
+        training.target,
+        fingerprints,
+        missing,
+        pool_patients=training.pooled,
+        trained_on={subject.name for subject in scored if scoring.scorers(subject).kin.bags},
+        cores=None if scoring.features.is_imported else separate_cores(fingerprints, files),
+    )
 
 
 def _mean_features(subjects: Sequence[Subject]) -> np.ndarray:

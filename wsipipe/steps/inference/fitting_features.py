@@ -47,7 +47,11 @@ def _misfits(card: ModelCard, recipe: AnyFeatureRecipe) -> list[str]:
     unstated = {
         name: getattr(own, name) for name in ("encoder", "patch") if not (getattr(own, name) and getattr(recipe, name))
     }
-    return list(differences(own, replace(recipe, tool=own.tool, cohort=own.cohort, **unstated)))
+    return list(
+        differences(
+            own, replace(recipe, tool=own.tool, cohort=own.cohort, is_slide_level=own.is_slide_level, **unstated)
+        )
+    )
 
 
 def _misfits_of_import(own: FeatureRecipe, width: int, imported: ImportedRecipe) -> list[str]:

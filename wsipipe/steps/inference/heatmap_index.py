@@ -1,5 +1,6 @@
 """The index of a folder of heatmaps."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -12,18 +13,28 @@ from wsipipe.results import Maps, Target, decide
 from wsipipe.slides.overview import read_region
 from wsipipe.slides.slide import Slide
 from wsipipe.steps.inference.current import current_heatmaps
+from wsipipe.steps.inference.patient_risks import patient_risks
 from wsipipe.steps.inference.scoring import Scoring
 from wsipipe.steps.inference.standings import Standings
 from wsipipe.views.heatmaps.index import MOST_PICTURED, BestPatch, Glimpse, IndexEntry, index_page
 from wsipipe.views.heatmaps.picture import overlaid
 from wsipipe.views.heatmaps.score_grid import score_grid, top_rows
 from wsipipe.views.thumbnails import jpeg
-from wsipipe.views.verdict import evidence_names, score_details
+from wsipipe.views.verdict import evidence_names, label_text, score_details
 from wsipipe.workspace.files import remove, write_bytes
 from wsipipe.workspace.freshness import KnownSlide
 from wsipipe.workspace.inventory import Inventory
-from wsipipe.workspace.predictions import GLIMPSES_FOLDER, INDEX_FILE, HeatmapHeader, Prediction, read_maps
-from wsipipe.workspace.result_folder import ResultFolder
+from wsipipe.workspace.outcome import Outcome
+from wsipipe.workspace.predictions import (
+    GLIMPSES_FOLDER,
+    INDEX_FILE,
+    LOCALISATION_FILE,
+    HeatmapHeader,
+    Prediction,
+    heatmap_results,
+    read_maps,
+)
+from wsipipe.workspace.result_folder import ResultFolder, rebuild
 
 _PREVIEW_PX, _PATCH_PX, _BEST_PATCHES = 260, 144, 6
 
@@ -37,13 +48,37 @@ def write_index(scoring: Scoring, results: ResultFolder[HeatmapHeader], threads:
     listed = sorted(unsorted, key=lambda standing: standing.urgency)
     pictured = [drawn[standing.slide_id] for standing in listed[:MOST_PICTURED]]
     glimpses = _glimpses(model.target, inventory, results, pictured, threads)
-    entries = []
+    entries, risks = [], patient_risks(model.name, scoring.attribution, inventory)
     for standing in listed:
         prediction = drawn[standing.slide_id].prediction
-        details = [*score_details(model.target, prediction.score), model.basis_text(prediction)]
+        details = [
+            *score_details(model.target, prediction.score, risks.get(standing.slide_id)),
+            model.basis_text(prediction),
+        ]
         entries.append(IndexEntry(standing, details, glimpses.get(standing.slide_id)))
     page = index_page(model.name, model.target, entries, is_synthetic=model.card.is_synthetic)
     write_bytes(results.folder / INDEX_FILE, page.encode())
+
+
+def follow_predictions(scoring: Scoring, changed: Sequence[Prediction], threads: int, outcome: Outcome) -> None:
+    """After `predict` has stored other scores or labels: delete pictures that contradict them, and renew the pages."""
+    results, target = heatmap_results(scoring.space.heatmaps_folder(scoring.model.name)), scoring.model.target
+
+    def contradicts(shown: Prediction, latest: Prediction) -> bool:
+        has_other_label = shown.labelled and label_text(target, shown.labelled) != label_text(target, latest.labelled)
+        return bool(has_other_label) or (shown.key, shown.covariates) != (latest.key, latest.covariates)
+
+    drawn = ((results.header(latest.slide_id), latest) for latest in changed)
+    outdated = [latest.slide_id for header, latest in drawn if header and contradicts(header.prediction, latest)]
+    for slide_id in outdated:
+        remove(results.path(slide_id, ".png"))
+    outcome.name_all("Their heatmaps showed another score or label, so run `wsipipe heatmap` on them again", outdated)
+    if (results.folder / INDEX_FILE).exists():
+        rebuild(results.folder, lambda: write_index(scoring, results, threads))
+    if outdated and (results.folder / LOCALISATION_FILE).exists():
+        from wsipipe.steps.inference.judging import Judging  # shapely is slow to import
+
+        rebuild(results.folder, Judging(scoring, results, None, threads).write_tables)
 
 
 def _glimpses(

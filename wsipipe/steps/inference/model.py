@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 from wsipipe.errors import DamagedModelError, UsageError, WsipipeError
 from wsipipe.names import as_text, name_as_text
+from wsipipe.recipes import ImportedRecipe
 from wsipipe.results import Evaluation, Maps, Score, Value, counted
 from wsipipe.settings import AggregatorClass, Config, PathLike, TrainSettings
 from wsipipe.steps.inference.covariates import KnownCovariates
@@ -138,7 +140,7 @@ class Model:
 
     def basis_text(self, prediction: Prediction) -> str:
         """Who scored a slide, and from what."""
-        basis = "scored by an exported model" if self.card.exported else BASES[prediction.basis]
+        basis = BASES[prediction.basis]
         return f"{basis}, from the slide alone" if self.card.recipe.covariates and not prediction.covariates else basis
 
     def require_cohort(self) -> None:
@@ -170,32 +172,52 @@ class Model:
     ) -> Score:
         """Score one bag of features [N, width], by all folds unless `folds` names some.
 
+        Folds have the numbers of the `fold` column, and those of further repeats count on from there.
         A model with covariates needs their values. Given none at all, it scores the slide alone.
         """
-        return self.ensemble.predict(*self._checked(features, folds), self._as_trained(covariates))
+        return self._numbered(
+            self.ensemble.predict(self.as_bag(features), self._indices(folds), self._as_trained(covariates))
+        )
 
     def explain(
         self, features: ArrayLike, folds: Sequence[int] | None = None, covariates: Mapping[str, object] | None = None
     ) -> tuple[Score, Maps]:
         """As `predict`, with each patch's attention [N] and evidence [N, classes or 1]."""
-        return self.ensemble.explain(*self._checked(features, folds), self._as_trained(covariates))
+        score, maps = self.ensemble.explain(self.as_bag(features), self._indices(folds), self._as_trained(covariates))
+        return self._numbered(score), maps
 
     def _as_trained(self, covariates: Mapping[str, object] | None) -> dict[str, Value] | None:
         if covariates is not None and not self.covariates.names:
             raise UsageError(f"{self.name} was trained without covariates. Leave them out.")
         return None if covariates is None else self.covariates.as_trained(covariates)
 
-    def _checked(self, features: ArrayLike, folds: Sequence[int] | None) -> tuple[np.ndarray, list[int]]:
-        bag, every_fold = np.asarray(features), range(len(self.card.results))
+    def as_bag(self, features: ArrayLike) -> np.ndarray:
+        """[patches, width]. A model of slide embeddings also takes one as [width]."""
+        bag, recipe = np.asarray(features), self.card.recipe.features
+        if bag.ndim == 1 and isinstance(recipe, ImportedRecipe) and recipe.is_slide_level:
+            bag = bag[None]
         if bag.ndim != 2 or bag.shape[1] != self.card.width or not len(bag):
             raise WsipipeError(
                 f"{self.folder} takes features of shape [patches, {self.card.width}], not {list(bag.shape)}. "
                 "Use the encoder that it was trained with."
             )
-        chosen = [int(fold) for fold in (every_fold if folds is None else folds)]
-        if not chosen or not all(-len(every_fold) <= fold < len(every_fold) for fold in chosen):
-            raise UsageError(f"folds is {chosen}, and {self.name} has the folds 0 to {every_fold[-1]}.")
-        return bag, chosen
+        return bag
+
+    @cached_property
+    def _fold_numbers(self) -> list[int]:
+        """What a user calls each fold of the plan."""
+        own = [fold.fold for fold in self.card.plan.folds]
+        return [fold.fold + fold.repeat * (max(own) - min(own) + 1) for fold in self.card.plan.folds]
+
+    def _indices(self, folds: Sequence[int] | None) -> list[int]:
+        numbers = self._fold_numbers
+        chosen = numbers if folds is None else [int(fold) for fold in folds]
+        if not chosen or not set(chosen) <= set(numbers):
+            raise UsageError(f"folds is {chosen}, and {self.name} has the folds {numbers[0]} to {numbers[-1]}.")
+        return [numbers.index(number) for number in chosen]
+
+    def _numbered(self, score: Score) -> Score:
+        return replace(score, folds=[self._fold_numbers[index] for index in score.folds])
 
 
 def find_model(

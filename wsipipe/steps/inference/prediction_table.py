@@ -1,8 +1,9 @@
 """The table of all that a model has predicted in a workspace."""
 
+from wsipipe.results import risk_group
 from wsipipe.steps.inference.attribution import Attribution
 from wsipipe.steps.inference.current import still_current
-from wsipipe.steps.inference.model import Model
+from wsipipe.steps.inference.patient_risks import patient_risks
 from wsipipe.steps.inference.scoring import Scoring
 from wsipipe.views.tables import Row, arm_cells, label_cells, prediction_cells
 from wsipipe.workspace.predictions import Prediction, read_predictions
@@ -19,26 +20,27 @@ def all_current(scoring: Scoring, of_this_run: list[Prediction]) -> list[Predict
     return [by_id[slide_id] for slide_id in sorted(by_id)]
 
 
-def prediction_rows(model: Model, predictions: list[Prediction]) -> list[Row]:
+def prediction_rows(scoring: Scoring, predictions: list[Prediction]) -> list[Row]:
     """A row for each prediction."""
+    model = scoring.model
+    risks = patient_risks(model.name, scoring.attribution, scoring.inventory())
 
     def row(prediction: Prediction) -> Row:
         score, bag = prediction.score, prediction.labelled
         held_out = [str(model.card.plan.folds[index].fold) for index in score.folds if prediction.basis == "held out"]
-        cells = prediction_cells(model.target, score.scores, score.class_shares, score.risk_cutoff)
-        risk_group: Row = {"risk_group": cells.pop("risk_group")} if "risk_group" in cells else {}
+        group = risk_group(risks.get(prediction.slide_id, score.scores[0]), score.risk_cutoff)
         return {
             "slide_id": prediction.slide_id,
-            "case_id": bag.case_id if bag else None,
+            "case_id": prediction.patient,
             "fold": " ".join(held_out),
             **label_cells(model.target, bag),
-            **cells,
+            **prediction_cells(model.target, score.scores, score.class_shares),
             "spread": score.spread,
             "novelty": score.novelty,
             "unlike_training": int(score.is_unlike_training),
             "basis": prediction.basis,
             "path": prediction.path,
-            **risk_group,
+            **({"risk_group": group} if model.target.task == "survival" else {}),
             **arm_cells(model.target, score.alone),
         }
 

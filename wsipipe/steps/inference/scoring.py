@@ -4,9 +4,13 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+from msgspec.structs import replace
+
 from wsipipe.cohort.ids import id_key, tcga_patient
+from wsipipe.cohort.sheets import Sheet
 from wsipipe.errors import UsageError, WsipipeError
-from wsipipe.recipes import FeatureRecipe, digest
+from wsipipe.recipes import FeatureRecipe
 from wsipipe.resources import cpu_allowance
 from wsipipe.results import LabelledBag, Maps, Score
 from wsipipe.settings import Config, ExtractSettings, ScoreSettings
@@ -21,13 +25,12 @@ from wsipipe.steps.intake import Intake
 from wsipipe.workspace.bag_files import BagFiles
 from wsipipe.workspace.batch import in_shard
 from wsipipe.workspace.features import FeatureFile, FeatureSet
-from wsipipe.workspace.files import read_json
 from wsipipe.workspace.freshness import KnownSlide
 from wsipipe.workspace.inventory import Inventory
 from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.outcome import Outcome
-from wsipipe.workspace.predictions import Prediction, prediction_key, prediction_path
-from wsipipe.workspace.records import read_record
+from wsipipe.workspace.predictions import Prediction, prediction_key, read_prediction
+from wsipipe.workspace.records import id_in_set, read_record
 
 
 class Scoring:
@@ -84,10 +87,10 @@ class Scoring:
         else:
             file = self.features.file(name)
             fingerprint = file.header.fingerprint if file else ""
-        earlier = read_json(prediction_path(self._predictions, slide_id), Prediction)
+        earlier = read_prediction(self._predictions, slide_id)
         if self._is_taken_by_another_set(name, fingerprint, earlier):
-            slide_id = f"{name}~{digest(self.features.folder.name)[:8]}"
-            earlier = read_json(prediction_path(self._predictions, slide_id), Prediction)
+            slide_id = id_in_set(name, self.features.folder.name)
+            earlier = read_prediction(self._predictions, slide_id)
         return Subject(name, slide_id, fingerprint, slide, file, earlier)
 
     def _is_taken_by_another_set(self, name: str, fingerprint: str, earlier: Prediction | None) -> bool:
@@ -112,25 +115,63 @@ class Scoring:
         return self.attribution.scorers(subject.name, subject.fingerprint, subject.labelled)
 
     def gather(
-        self, subjects: Sequence[Subject], labels: Mapping[str, LabelledBag] | None = None, shard: str | None = None
+        self,
+        subjects: Sequence[Subject],
+        labels: Mapping[str, LabelledBag] | None = None,
+        shard: str | None = None,
+        *,
+        regroup: bool = False,
     ) -> list[Subject]:
-        """Attach labels, pool patients if the model does, and return the subjects of this shard.
+        """Attach labels and covariates, pool patients if the model does, and return the subjects of this shard.
 
-        Without `labels`, a slide keeps the label that `predict` was last given for it. So it is with covariates.
+        Without `labels`, a slide keeps the label that `predict` was last given for it. Covariates are remembered in the
+        same way. So is the pool that `predict` scored it in, which only `regroup` adds slides to.
         """
         pools: dict[object, list[Subject]] = defaultdict(list)
         for subject in subjects:
-            earlier = subject.earlier if labels is None else None
-            given = labels.get(subject.name) if labels else None
-            subject.labelled = given or self.attribution.label(subject.name, subject.fingerprint, earlier)
-            known = self.attribution.covariates(subject.name, subject.fingerprint, subject.earlier)
-            subject.covariates = subject.covariates or known
+            self._recall(subject, labels)
             if self.model.card.cohort.pooled:
-                subject.pool = pools[self._patient(subject)]
+                kept = () if regroup else tuple(self._earlier_members(subject))
+                # A later slide of a training patient must not change the scores of that patient's training slides.
+                subject.pool = pools[self._patient(subject), self._is_training_slide(subject), kept]
                 subject.pool.append(subject)
         for pool in pools.values():
-            self._add_cohort_slides(pool)
+            self._complete(pool)
         return in_shard(subjects, shard, lambda subject: subject.name)
+
+    def _recall(self, subject: Subject, labels: Mapping[str, LabelledBag] | None = None) -> None:
+        earlier = subject.earlier if labels is None else None
+        given = labels.get(subject.name) if labels else None
+        subject.labelled = given or self.attribution.label(subject.name, subject.fingerprint, earlier)
+        subject.covariates = self.attribution.covariates(subject.name, subject.fingerprint, subject.earlier)
+
+    def read_covariates(self, sheet: Sheet, subjects: Sequence[Subject]) -> None:
+        """Give the sheet's covariates to the slides that it has rows for. A pool has one set, from all its rows."""
+        bags = {subject.name: [member.name for member in subject.pool or [subject]] for subject in subjects}
+        by_slide = self.model.covariates.read(sheet, bags)
+        for subject in (subject for subject in subjects if subject.name in by_slide):
+            for member in subject.pool or [subject]:
+                member.covariates = by_slide[subject.name]
+
+    def affected_by(self, subjects: Sequence[Subject]) -> list[Subject]:
+        """The other slides of these subjects' pools, whose scores have changed with theirs."""
+        named = {subject.slide_id for subject in subjects}
+        others = {one.slide_id: one for subject in subjects for one in subject.members if one.pool is subject.pool}
+
+        def has_changed(other: Subject) -> bool:
+            if other.earlier:
+                return not self.is_current(other.earlier, other)
+            return other.covariates != self.attribution.covariates(other.name, other.fingerprint, None)
+
+        return [other for slide_id, other in others.items() if slide_id not in named and has_changed(other)]
+
+    def _earlier_members(self, subject: Subject) -> list[str]:
+        earlier, source = subject.earlier, (self.model.card.key, self.features.folder.name)
+        return earlier.members if earlier and (earlier.model_key, earlier.features) == source else []
+
+    def _is_training_slide(self, subject: Subject) -> bool:
+        bag = self._patients_bag(subject)
+        return bool(bag and (subject.slide_id in bag.slide_ids or subject.fingerprint in bag.fingerprints))
 
     def _patients_bag(self, subject: Subject) -> LabelledBag | None:
         """A guess is enough to choose the folds, but not to pool one slide with another's."""
@@ -143,17 +184,32 @@ class Scoring:
         case_id = bag.case_id if bag else self.attribution.case_id(subject.name, subject.fingerprint, subject.labelled)
         return id_key(case_id) if case_id else tcga_patient(subject.name) or (subject.slide_id,)
 
-    def _add_cohort_slides(self, pool: list[Subject]) -> None:
-        if bag := self._patients_bag(pool[0]):
-            present = {known for subject in pool for known in (subject.fingerprint, subject.slide_id)}
-            for slide_id, fingerprint in zip(bag.slide_ids, bag.fingerprints, strict=True):
-                if present & {slide_id, fingerprint}:
-                    continue
-                record = None if self.features.is_imported else read_record(self.space, slide_id)
-                other = self.stored(slide_id, KnownSlide(self.space, record) if record else None)
-                if other.fingerprint == fingerprint:
-                    pool.append(other)
+    def _complete(self, pool: list[Subject]) -> None:
+        """Add the patient's training slides, and the slides that `predict` pooled with these before."""
+        first, bag = pool[0], self._patients_bag(pool[0])
+        scans = dict(zip(bag.slide_ids, bag.fingerprints, strict=True)) if bag else {}
+        earlier = [member for subject in pool for member in self._earlier_members(subject)]
+        for member in dict.fromkeys((*scans, *earlier)):
+            present = {known for one in pool for known in (one.fingerprint, self._member_id(one))}
+            if present & {member, scans.get(member)}:
+                continue
+            record = None if self.features.is_imported else read_record(self.space, member)
+            other = self.stored(record.name if record else member, KnownSlide(self.space, record) if record else None)
+            self._recall(other)
+            if other.fingerprint == scans.get(member, other.fingerprint) and self._patient(other) == self._patient(
+                first
+            ):
+                pool.append(other)
+                if self._is_training_slide(other) == self._is_training_slide(first):
+                    other.pool = pool
+        covariates = next((one.covariates for one in pool if one.covariates), None)
+        for one in pool:
+            one.covariates = covariates
         pool.sort(key=lambda subject: subject.name)
+
+    def _member_id(self, subject: Subject) -> str:
+        """Its id in the feature set."""
+        return subject.name if self.features.is_imported else subject.slide_id
 
     def extractor(self, recipe: FeatureRecipe, settings: ScoreSettings, config: Config) -> Extractor:
         """One that refuses weights other than those that the model was trained with."""
@@ -210,22 +266,35 @@ class Scoring:
 
     def predict(self, subject: Subject) -> Prediction:
         """Score the slide, or its patient's pooled slides, by the folds that may."""
-        score = self.model.predict(BagFiles([subject.files]).read(0), self.scorers(subject).folds, subject.covariates)
+        score = self.model.ensemble.predict(self._bag(subject.files), self.scorers(subject).folds, subject.covariates)
         return self._prediction(subject, score)
 
     def explain(self, subject: Subject, finer: FeatureFile | None = None) -> tuple[Prediction, Maps]:
         """The maps are of the slide's own patches, or of `finer` ones. The score never depends on `finer`."""
         files, folds = subject.files, self.scorers(subject).folds
         if finer:
-            return self.predict(subject), self.model.explain(BagFiles([[finer]]).read(0), folds)[1]
-        score, maps = self.model.explain(BagFiles([files]).read(0), folds, subject.covariates)
+            return self.predict(subject), self.model.ensemble.explain(self._bag([finer]), folds, None)[1]
+        score, maps = self.model.ensemble.explain(self._bag(files), folds, subject.covariates)
         position = next(index for index, file in enumerate(files) if file is subject.file)
         start = sum(file.header.patch_count for file in files[:position])
         own_rows = slice(start, start + files[position].header.patch_count)
         return self._prediction(subject, score), Maps(maps.attention[own_rows], maps.evidence[own_rows])
 
+    def _bag(self, files: Sequence[FeatureFile]) -> np.ndarray:
+        return self.model.as_bag(BagFiles([files]).read(0))
+
+    def with_identity(self, prediction: Prediction, subject: Subject) -> Prediction:
+        """The prediction with what is known now of whose slide it is. None of that changes its score."""
+        case_id = self.attribution.case_id(subject.name, subject.fingerprint, subject.labelled)
+        return replace(
+            prediction,
+            basis=self.scorers(subject).basis,
+            labelled=subject.labelled,
+            case_id=case_id or tcga_patient(subject.name),
+        )
+
     def _prediction(self, subject: Subject, score: Score) -> Prediction:
-        return Prediction(
+        prediction = Prediction(
             key=self.key(subject),
             model_key=self.model.card.key,
             slide_id=subject.slide_id,
@@ -234,7 +303,8 @@ class Scoring:
             score=score,
             labelled=subject.labelled,
             features=self.features.folder.name,
-            members=[one.name if self.features.is_imported else one.slide_id for one in subject.members],
+            members=list(map(self._member_id, subject.members)),
             covariates=subject.covariates,
             fingerprint=subject.fingerprint if subject.covariates else "",
         )
+        return self.with_identity(prediction, subject)

@@ -33,7 +33,10 @@ def describe_scores(
     unlike = (one.slide_id for one in predictions if one.score.is_unlike_training)
     outcome.name_all("Unlike the training set, so not to be trusted", unlike)
     model.covariates.name_doubts({one.slide_id: one.covariates for one in predictions if one.covariates}, outcome)
-    if model.card.exported:
+    if 2 * (model.card.slides_with_regions or 0) > model.card.counts[-1].slides:
+        whole = (one.slide_id for one, _ in scored if one.slide and not one.slide.record.regions)
+        outcome.name_all("Scored whole, although the model was trained within regions; give theirs with --roi", whole)
+    if any(one.basis == "unknown" for one in predictions):
         outcome.lines.append(UNKNOWN_TRAINING_SET)
     if scoring.features.is_imported and isinstance(model.card.recipe.features, FeatureRecipe):
         outcome.lines.append("These features were imported, so their weights and preprocessing could not be checked.")

@@ -28,6 +28,8 @@ class Tested(NamedTuple):
     linear: Sequence[HeldOut] = ()
     is_outside: bool = False
     slides_with_regions: int = 0
+    # False where an exported model cannot tell whether it was trained on these patients
+    is_held_out: bool = True
 
     @classmethod
     def in_own_folds(cls, card: ModelCard) -> "Tested":

@@ -42,7 +42,9 @@ def training_paragraphs(card: ModelCard) -> list[str]:
 
 def _imported(recipe: ImportedRecipe, width: int) -> list[str]:
     stated = ", ".join(filter(None, (recipe.encoder and f"encoder {recipe.encoder}", recipe.patch)))
-    return [f"Patch features of {width:,} values were imported from {recipe.tool} files{stated and f' ({stated})'}."]
+    kind = "Slide embeddings" if recipe.is_slide_level else "Patch features"
+    source = {"Table": "a table", "Python": "arrays"}.get(recipe.tool, f"{recipe.tool} files")
+    return [f"{kind} of {width:,} values were imported from {source}{stated and f' ({stated})'}."]
 
 
 def _extracted(recipe: FeatureRecipe, card: ModelCard) -> Iterator[str]:
@@ -134,11 +136,11 @@ def decision_rule(card: ModelCard) -> str:
     return f"Risk was called high above the median risk of the fold's training patients{sample}."
 
 
-def outside_paragraph(card: ModelCard, cohort: Cohort, slides_with_regions: int) -> str:
+def outside_paragraph(card: ModelCard, cohort: Cohort, slides_with_regions: int, is_held_out: bool) -> str:
     """How the model was applied to another cohort."""
     folds, count = len(card.results), cohort.counts[-1]
     sentences = [f"The model was applied unchanged to an outside cohort of {_size(count)}."]
-    if not card.exported:
+    if is_held_out:
         sentences.append("Slides and patients that it was trained on were left out.")
     sentences.append(_regions(slides_with_regions, count.slides, "outside slides"))
     if folds > 1:

@@ -38,7 +38,9 @@ def write_evaluation(
 def _report(name: str, card: ModelCard, tested: Tested, metrics: Metrics) -> Report:
     paragraphs, warnings = methods.training_paragraphs(card), []
     if tested.is_outside:
-        paragraphs.append(methods.outside_paragraph(card, tested.cohort, tested.slides_with_regions))
+        paragraphs.append(
+            methods.outside_paragraph(card, tested.cohort, tested.slides_with_regions, tested.is_held_out)
+        )
     statistics = methods.statistics_paragraph(
         card,
         is_cross_validated=len(tested.held_out) > 1,
@@ -47,7 +49,7 @@ def _report(name: str, card: ModelCard, tested: Tested, metrics: Metrics) -> Rep
     )
     if tested.cohort.is_synthetic or card.is_synthetic:
         warnings.append(SYNTHETIC_WARNING)
-    if card.exported:
+    if not tested.is_held_out:
         warnings.append(UNKNOWN_TRAINING_SET)
     return Report(
         name=name,

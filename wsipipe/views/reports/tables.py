@@ -46,7 +46,8 @@ def metrics_table(report: Report) -> Table:
             f"Metrics, ROC and precision are means over the folds of {len(evaluation.by_repeat)} repeats. "
             "The other figures, counts and errors show the first repeat."
         )
-    title = f"Held-out metrics{': means of the folds' if is_mean else ''}, with 95% intervals"
+    subject = "Held-out metrics" if report.plan else "Metrics"
+    title = f"{subject}{': means of the folds' if is_mean else ''}, with 95% intervals"
     return Table("metrics", title, list(rows.values()), " ".join(notes), titles)
 
 
@@ -106,7 +107,7 @@ def hazard_table(report: Report) -> Table:
         }
         for one in report.hazard_ratios
     ]
-    note = "Cox regression on each patient's held-out risk. A dash marks a ratio that these patients cannot estimate."
+    note = "Cox regression on each tested patient's risk. A dash marks a ratio that these patients cannot estimate."
     if len(report.held_out) > 1:
         note += (
             " The regression is stratified by fold. The risk's p-values allow for folds that train on each other's "
@@ -138,7 +139,7 @@ def covariate_tables(findings: CovariateFindings, unit: str) -> list[Table]:
     note = f"Blanks were filled from the training patients: {blanks}." if blanks else "No value was blank."
     title = f"Paired differences in {METRIC_TITLES[findings.metric]}"
     return [
-        Table("covariates", f"Held out, by {findings.unit}, with 95% intervals", arms, note),
+        Table("covariates", f"By {findings.unit}, with 95% intervals", arms, note),
         Table("covariate_differences", title, differences, _NOT_CORRECTED),
     ]
 
@@ -161,7 +162,7 @@ def subgroup_table(report: Report) -> Table:
         f"Figures are by {report.unit}, with the whole cohort's models and thresholds. Folds counts those that "
         f"define the subgroup's {METRIC_TITLES[report.metric]}, and a dash marks a figure that none does."
     )
-    return Table("subgroups", "Held out, with 95% intervals", rows, note, titles)
+    return Table("subgroups", "Each subgroup, with 95% intervals", rows, note, titles)
 
 
 def baseline_table(report: Report) -> Table:
@@ -263,7 +264,7 @@ def sites_table(report: Report, audit: SiteAudit) -> Table:
         f"{'Events are by patient, and results' if report.target.task == 'survival' else 'Labels and results are'} by "
         f"{report.unit}. A dash marks a figure that is undefined, such as the AUC of a site with one class."
     )
-    return Table("sites", "Labels and held-out results by site", rows, note, titles)
+    return Table("sites", "Labels and results by site", rows, note, titles)
 
 
 def settings_table(report: Report) -> Table:

@@ -1,0 +1,107 @@
+"""Stops a study whose patients are in doubt: one patient taken for several, or several for one."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from itertools import count
+
+from wsipipe.cohort.cells import text_key
+from wsipipe.cohort.ids import id_key, tcga_patient
+from wsipipe.cohort.sheets import Sheet
+from wsipipe.errors import WsipipeError
+from wsipipe.results import LabelledBag, counted
+
+# Words end at a separator, and before a last letter that follows a number, as in P017A.
+_WORD_BREAK = re.compile(r"[\W_]+|(?<=\d\d)(?=[a-z]\d?$)")
+# What tells one patient's slides apart, such as A, 2, DX1 or rescan. It has no serial number.
+_PART_MARK = re.compile(r"(?!.*\d\d).{0,12}")
+# More slides than this under one stem are those of a class, a batch or a hospital.
+_MOST_SLIDES_OF_A_PATIENT = 20
+_FEW_STEMS = 5
+_FEW_SHARED = 3
+_SERIAL_NUMBER = re.compile(r"\d{1,5}")
+_MOST_REFERRED_SHARE = 0.25
+
+
+def require_named_patients(sheet: Sheet, bags: Sequence[LabelledBag]) -> None:
+    """Refuse slides without a case_id whose ids plainly share a patient, since the folds would part them."""
+    if not any(bag.case_is_assumed for bag in bags):
+        return
+    parted = [
+        siblings
+        for siblings in _by_shared_stem(bags)
+        if any(bag.case_is_assumed for bag in siblings) and len({bag.group for bag in siblings}) > 1
+    ]
+    if parted:
+        first, second, *_ = (bag.slide_ids[0] for bag in parted[0])
+        raise WsipipeError(
+            f"{sheet.path} does not name the patient of every slide, and ids such as {first} and {second} look like "
+            f"slides of one patient ({counted(len(parted), 'such group')}). On both sides of a split, they would "
+            "flatter every figure. Give each slide's patient in a case_id column. If every slide is of another "
+            "patient, repeat its slide_id there."
+        )
+
+
+def _by_shared_stem(bags: Sequence[LabelledBag]) -> list[list[LabelledBag]]:
+    """The bags whose ids start with the same words and look like one patient's, for the shortest stems that do."""
+    words = [_WORD_BREAK.split(id_key(bag.slide_ids[0])) for bag in bags]
+    for stem_words in count(1):
+        if all(len(own) <= stem_words for own in words):
+            break
+        by_stem: dict[str, list[tuple[LabelledBag, str]]] = defaultdict(list)
+        for bag, own in zip(bags, words, strict=True):
+            by_stem[" ".join(own[:stem_words])].append((bag, " ".join(own[stem_words:])))
+        # A study has more patients than a patient has slides.
+        if len(by_stem) >= max(_FEW_STEMS, len(bags) / len(by_stem) * 2) and (found := _patients_among(by_stem)):
+            return found
+    return []
+
+
+def _patients_among(by_stem: dict[str, list[tuple[LabelledBag, str]]]) -> list[list[LabelledBag]]:
+    """Each stem has its bags, with the rest of their ids."""
+    shared = {stem: own for stem, own in by_stem.items() if 1 < len(own) <= _MOST_SLIDES_OF_A_PATIENT}
+    uses = Counter(rest for own in by_stem.values() for _, rest in own)
+    are_many = len(shared) >= _FEW_SHARED
+    labels_agree = len(shared) >= _FEW_STEMS and all(
+        len({(bag.value, bag.event) for bag, _ in own}) == 1 for own in shared.values()
+    )
+
+    def is_patient(stem: str) -> bool:
+        if not (are_many or re.search(r"\d", stem)):
+            return False
+        return labels_agree or all(_PART_MARK.fullmatch(rest) or uses[rest] > 1 for _, rest in shared[stem])
+
+    return [[bag for bag, _ in own] for stem, own in shared.items() if is_patient(stem)]
+
+
+def require_unique_case_ids(
+    sheet: Sheet, patients: Iterable[tuple[str, str | None]], trained: Collection[tuple[str, str | None]] = ()
+) -> None:
+    """Refuse hospitals that seem each to have numbered their own patients. Each pair is a case_id and its site.
+
+    `trained` are a model's patients. A few ids at two sites, other than bare numbers, are taken for referrals.
+    """
+    known = {(text_key(case_id), site) for case_id, site in trained if site}
+    given = {(text_key(case_id), site) for case_id, site in patients if site and not tcga_patient(case_id)}
+    sites_of_case: dict[str, dict[str, str]] = defaultdict(dict)
+    for case_id, site in sorted(known | given):
+        sites_of_case[case_id][text_key(site)] = site
+    sizes = Counter(site for sites in sites_of_case.values() for site in sites)
+    at_several = sorted({case_id for case_id, _ in given - known if len(sites_of_case[case_id]) > 1})
+    shared = Counter(site for case_id in at_several for site in sites_of_case[case_id])
+
+    def is_doubtful(case_id: str) -> bool:
+        is_common = any(
+            shared[site] >= max(_FEW_SHARED, _MOST_REFERRED_SHARE * sizes[site]) for site in sites_of_case[case_id]
+        )
+        return is_common or bool(_SERIAL_NUMBER.fullmatch(case_id))
+
+    if doubtful := list(filter(is_doubtful, at_several)):
+        case_id = doubtful[0]
+        first, second, *_ = sites_of_case[case_id].values()
+        raise WsipipeError(
+            f"{sheet.path}: {counted(len(at_several), 'case_id')} of this sheet {'or of the model ' * bool(known)}"
+            f"cannot be told apart between sites, such as {case_id} at {first} and at {second}. If these are different "
+            f"people, put the site into this sheet's case_id, as in {second}-{case_id}. If they are the same people, "
+            "give each patient one site, or leave the site blank."
+        )

@@ -1,0 +1,92 @@
+"""Checks that a model can be released without telling of a site or of a single patient.
+
+What would tell cannot be left out of an export, since the model needs it to score. So such a model is refused.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from wsipipe.cohort.cells import text_key
+from wsipipe.cohort.sheets import is_site_heading
+from wsipipe.errors import WsipipeError
+from wsipipe.results import Cohort, Plan, Value, counted
+from wsipipe.workspace.models import ModelCard
+
+_FEWEST_PATIENTS = 3
+# A category is rare below both of these.
+_RARE_PATIENTS, _RARE_SHARE = 5, 0.1
+# A patient's leverage is 1 over the size of the smallest group that sums of the folds' means can single them out in.
+# A mean and a standard deviation give away both values of a pair.
+_MOST_LEVERAGE = 0.499
+
+
+def require_anonymous(folder: Path, card: ModelCard) -> None:
+    """Raise an error that gives every obstacle, with its remedy."""
+    if obstacles := [*_names_of_sites(card.cohort), *_rare_categories(card.cohort), *_telling_means(card)]:
+        raise WsipipeError(f"{folder} cannot be released as it is. {' '.join(obstacles)} Then export that model.")
+
+
+def _holds_sites(cohort: Cohort, column: str, values: Mapping[str, Value]) -> bool:
+    pairs = [(value, bag.site) for bag in cohort.bags if isinstance(value := values[bag.name], str)]
+    return bool(pairs) and (
+        is_site_heading(column) or all(text_key(one) == text_key(site or "") for one, site in pairs)
+    )
+
+
+def _names_of_sites(cohort: Cohort) -> Iterator[str]:
+    for column, values in cohort.covariates.items():
+        if _holds_sites(cohort, column, values):
+            yield f"Its covariate {column} names the sites, and is of no use at a new one: train it without that."
+    classes = cohort.target.classes
+    labels = {bag.name: classes[int(bag.value)] if classes else None for bag in cohort.bags}
+    if _holds_sites(cohort, "", labels):
+        yield "Its classes name the sites: train it on a column of codes for them."
+
+
+def _rare_categories(cohort: Cohort) -> Iterator[str]:
+    fewest = max(_FEWEST_PATIENTS, min(_RARE_PATIENTS, _RARE_SHARE * cohort.counts[-1].patients))
+    for column, values in cohort.covariates.items():
+        patients = defaultdict(set)
+        for bag in cohort.bags:
+            if isinstance(category := values[bag.name], str):
+                patients[category].add(bag.case_id)
+        rare = [f"{name!r} ({counted(len(own), 'patient')})" for name, own in patients.items() if len(own) < fewest]
+        if rare and not _holds_sites(cohort, column, values):
+            yield (
+                f"Its covariate {column} has categories that point to a few patients, such as {rare[0]}: merge them "
+                "with others or clear them, and train it again."
+            )
+
+
+def _telling_means(card: ModelCard) -> Iterator[str]:
+    """Each fold stores the means of its training patients' features, labels and covariates."""
+    cohort, plan = card.cohort, card.plan
+    if _can_single_out(cohort, plan, range(len(cohort.bags))):
+        yield (
+            f"It has {counted(len(plan.folds), 'fold')} for {counted(cohort.counts[-1].patients, 'patient')}, and the "
+            "differences between the folds' means would give single patients' values away: train it with fewer --folds "
+            f"or --repeats, so that each fold tests at least {_FEWEST_PATIENTS} patients."
+        )
+        return
+    for column, values in cohort.covariates.items():
+        filled = [at for at, bag in enumerate(cohort.bags) if isinstance(values[bag.name], float)]
+        if filled and _can_single_out(cohort, plan, filled):
+            yield (
+                f"Its covariate {column} is known for so few patients of a fold that the folds' means would give their "
+                "values away: train it without that, or with fewer --folds."
+            )
+
+
+def _can_single_out(cohort: Cohort, plan: Plan, bags: Collection[int]) -> bool:
+    """Whether sums and differences of the folds' means over these bags can isolate one or two patients."""
+    patient_of_bag = np.full(len(cohort.bags), -1)
+    patient_of_bag[list(bags)] = np.unique([cohort.bags[bag].case_id for bag in bags], return_inverse=True)[1]
+    membership = np.zeros((len(plan.folds), patient_of_bag.max() + 1))
+    for row, fold in zip(membership, plan.folds, strict=True):
+        patients = patient_of_bag[fold.train]
+        row[patients[patients >= 0]] = 1
+    leverages = (np.linalg.pinv(membership, rcond=1e-9).T * membership).sum(0)
+    return bool(leverages.max() > _MOST_LEVERAGE)

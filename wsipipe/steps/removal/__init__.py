@@ -1,0 +1,1 @@
+"""Takes slides, feature sets and models out of a workspace."""
