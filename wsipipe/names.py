@@ -23,6 +23,8 @@ UNSUPPORTED_FORMATS = {
 }
 KNOWN_SUFFIXES = (*SLIDE_SUFFIXES, *UNSUPPORTED_FORMATS)
 FEATURE_SUFFIXES = (".h5", ".hdf5", ".pt")
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz", ".7z", ".rar", ".gz", ".bz2", ".xz", ".zst", ".lz4")
+ANNOTATION_FORMATS = "QuPath GeoJSON, ASAP XML, ImageScope XML or NDP.view .ndpa"
 
 _MAX_NAME_BYTES = 255
 
@@ -41,6 +43,12 @@ def _without_suffix(name: str, suffixes: tuple[str, ...]) -> str:
     if not (lower := name.lower()).endswith(suffixes):
         return name
     return name[: -len(next(filter(lower.endswith, suffixes)))] or name
+
+
+def without_archive_suffixes(name: str) -> str:
+    """What a file would be called once it is unpacked."""
+    unpacked = _without_suffix(name, ARCHIVE_SUFFIXES)
+    return name if unpacked == name else without_archive_suffixes(unpacked)
 
 
 def name_as_text(name: str) -> str:

@@ -10,6 +10,8 @@ from sklearn.metrics import roc_auc_score
 
 import wsipipe
 from tests.conftest import lesion_of
+from tests.made_annotations import freehand, ndpa, write_ndpi
+from tests.made_slides import section
 from tests.outputs import arrays, table
 from wsipipe.results import Target
 from wsipipe.steps.inference.ground_truth import tumour_classes
@@ -155,3 +157,12 @@ def test_shards_and_edits_give_the_figures_of_one_fresh_call(study):
     Path("moved/s01.geojson").write_text("{")
     damaged = draw(SLIDES[0], annotations="moved")
     assert "Left out of the figures (1): s01" in str(damaged) and not (damaged.path / "froc.csv").exists()
+
+
+def test_ndpa_outlines_are_judged_where_the_lesion_is(study, encoder):
+    slide = write_ndpi(Path("new/a.ndpi"), section(1280, 1536, seed=20, lesion=(256, 256, 512)), (3_000_000, 900_000))
+    corners_px = [(256, 256), (768, 256), (768, 768), (256, 768)]
+    corners_nm = [(3_000_000 + 500 * (x - 768), 900_000 + 500 * (y - 640)) for x, y in corners_px]
+    Path("new/a.ndpi.ndpa").write_text(ndpa(("Tumour", "freehand", freehand(corners_nm))))
+    outcome = draw(slide, annotations="new", weights=encoder["weights"])
+    assert float(table(outcome.path / "localisation.csv")["a"]["evidence_auc"]) == 1

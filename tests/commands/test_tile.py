@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import wsipipe
+from tests.made_annotations import freehand, ndpa, write_ndpi
 from tests.made_slides import GENERIC, GLASS, position_coded, section, write_slide
 from tests.outputs import arrays
 from wsipipe import WsipipeError
@@ -100,6 +101,31 @@ def test_regions_start_at_the_scanned_bounds_and_the_outline_can_be_fed_back(her
     Path("roi/a.geojson").write_text('{"type": "FeatureCollection", "features": []}')
     wsipipe.tile("s", roi="roi")
     assert "a.geojson has no areas" in caplog.text
+
+
+def test_ndpa_regions_lie_where_the_slide_lay_on_the_glass(here):
+    write_ndpi(here / "s/a.ndpi", section(1280, 1536), (12_000_000, -700_000))
+    write_slide(here / "s/b.svs", section())
+    # From the image's centre at (768, 640) px: 256 px to the right, and 128 to 384 px up
+    corners_nm = [(12_000_000 + x, -700_000 - y) for x, y in ((0, 64e3), (128e3, 64e3), (128e3, 192e3), (0, 192e3))]
+    for name in "a.ndpi", "b.svs":
+        (here / f"s/{name}.ndpa").write_text(ndpa(("1", "freehand", freehand(corners_nm))))
+    outcome = wsipipe.tile("s", roi="s")
+    assert arrays(outcome.path / "a.h5")["coords"].tolist() == [[768, 256]]
+    assert "the slide does not say where it lay" in outcome.failed["b"]
+    assert "not read" not in str(outcome)
+
+
+def test_regions_that_cannot_be_read_fail_their_slide_and_other_files_are_named(here):
+    for seed, name in enumerate("abc"):
+        write_slide(here / f"s/{name}.svs", section(seed=seed))
+    (here / "roi").mkdir()
+    for name in "a.svs.qpdata", "b.geojson.gz", "c_mask.png", ".DS_Store":
+        (here / "roi" / name).write_text("other")
+    outcome = wsipipe.tile("s", roi="roi")
+    assert outcome.done == ["c"]
+    assert "a.svs.qpdata holds" in outcome.failed["a"] and "uncompressed" in outcome.failed["b"]
+    assert "(3): a.svs.qpdata, b.geojson.gz, c_mask.png" in str(outcome)
 
 
 def test_exported_patches_show_the_place_in_their_name(here):

@@ -78,6 +78,8 @@ def heatmap(settings: HeatmapArguments, context: Context) -> Outcome:
         outcome.lines.append(f"One page of them all, to send: {index}")
     if judging:
         outcome.lines += rebuild(results.folder, judging.write_tables)
+    if annotations:
+        annotations.name_unread((subject.slide.path for subject in subjects if subject.slide), outcome)
     return outcome
 
 

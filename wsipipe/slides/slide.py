@@ -60,6 +60,7 @@ class Slide:
         self.resolution = stated_resolution(
             source.pixel_sizes, source.objective_power, source.scanner, max(self.bounds_px[2:])
         )
+        self.px_from_nm = source.px_from_nm
         self.doubts, self.reading_version = source.doubts, source.reading_version
         self.has_icc_profile = source.read_icc_profile is not None
         self._trusted: dict[int, bool] = {}

@@ -1,7 +1,7 @@
 """Takes slide files into a workspace: who each one is, its resolution and its regions."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import starmap
@@ -187,12 +187,14 @@ class Intake:
             write_bytes(copy, content)
         return name_as_text(f"{copy.parent.name}/{copy.name}")
 
-    def describe_options(self, all_found: Iterable[FoundSlide], outcome: Outcome) -> None:
+    def describe_options(self, all_found: Sequence[FoundSlide], outcome: Outcome) -> None:
         """Say where --roi and --mpp-sheet did not apply, and where earlier ones still do."""
         names = {file.slide_id for file in all_found}
         outcome.name_all("Rows of --mpp-sheet that match none of these slides", sorted(self._sheet_mpps.keys() - names))
         if self._regions:
-            outcome.name_all("No file in --roi", sorted(names - self._regions.by_slide.keys()))
+            with_file = self._regions.by_slide.keys() | self._regions.unreadable.keys()
+            outcome.name_all("No file in --roi", sorted(names - with_file))
+            self._regions.name_unread((file.path for file in all_found), outcome)
             outcome.name_all(
                 "Files in --roi that match none of these slides", sorted(self._regions.by_slide.keys() - names)
             )

@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 
@@ -6,9 +7,9 @@ import shapely
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.made_annotations import freehand, ndpa
 from tests.shared_data import DATA, needs_shared
 from wsipipe.errors import SlideError
-from wsipipe.slides.tissue import annotations
 from wsipipe.slides.tissue.annotations import read_annotations
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -51,7 +52,7 @@ def read(tmp_path_factory):
 
     def write_and_read(content, origin=(0, 0), encoding="utf-8"):
         path.write_text(content if isinstance(content, str) else json.dumps(content, ensure_ascii=False), encoding)
-        return read_annotations(path, origin)
+        return read_annotations(path, origin, lambda nm: nm / 500 + 1000)
 
     return write_and_read
 
@@ -67,9 +68,95 @@ def test_qupath_keeps_holes_and_counts_from_the_bounds(read, wrap):
     assert found[0].geometry.bounds == (500, 70, 600, 170)
 
 
-def test_qupath_labels_come_from_the_class_then_the_name(read):
-    properties = [{"classification": {"names": ["Tumor", "Core"]}, "name": "a"}, {"name": "b"}, {}]
-    assert [found.label for found in read([feature(square(0, 9), **p) for p in properties])] == ["Tumor: Core", "b", ""]
+@pytest.mark.parametrize(
+    ("properties", "label"),
+    [
+        ({}, ""),
+        ({"name": "b"}, "b"),
+        ({"classification": "Stroma", "name": "b"}, "Stroma"),
+        ({"classification": {"names": ["Tumor", "Core"]}}, "Tumor"),
+        ({"classification": {"names": ["Tumor", "Negative"]}}, "Tumor"),
+        ({"classification": "Tumor: Negative"}, "Tumor"),
+        ({"classification": {"name": "Negative", "parentClass": {"name": "Tumor"}}}, "Tumor"),
+        ({"classification": {"name": "Tumor", "parentClass": {"name": "Ignore*"}}}, "Ignore*"),
+        ({"classification": {"names": ["Tumor", "Stroma"]}}, "Stroma"),
+        ({"classification": {"name": "Negative"}}, "Negative"),
+        ({"objectType": "tmaCore", "name": "A-1", "isMissing": False}, "Region*"),
+        ({"object_type": "tma_core", "name": "A-2", "isMissing": True}, "Exclude"),
+    ],
+)
+def test_qupath_classes_of_every_version(read, properties, label):
+    assert areas(read(feature(square(0, 9), **properties))) == [(label, 81)]
+
+
+@pytest.mark.parametrize("kind", ["Cell", "Tile", "Detection", "Root"])
+def test_qupath_objects_that_nobody_drew_are_ignored_in_every_version(read, kind):
+    found = [feature(square(0, 9), **{key: kind.lower()}) for key in ("objectType", "object_type", "type")]
+    found += [feature(square(0, 9)) | {"id": f"Path{kind}Object"}, feature(square(0, 5)) | {"id": "TMACoreObject"}]
+    assert areas(read(found)) == [("Region*", 25)]
+
+
+@pytest.mark.parametrize("wrap", [lambda root: [root], lambda root: {"root": root, "tmaGrid": {}}])
+def test_qupath_children_count_on_any_plane(read, wrap):
+    fold = feature(square(0, 2), name="fold", children=[feature(square(0, 1), objectType="cell")])
+    fold["geometry"] |= {"plane": {"c": -1, "z": 2, "t": 0}}
+    tumour = feature(square(0, 9), classification={"name": "Tumor"}, childObjects=[fold])
+    root = {"type": "Feature", "geometry": {}, "properties": {"objectType": "root", "childObjects": [tumour]}}
+    assert areas(read(wrap(root))) == [("Tumor", 81), ("fold", 4)]
+
+
+@pytest.mark.parametrize(
+    ("groups", "name", "label"),
+    [
+        (["Dust", "Other", "Exclusion"], "", "Exclude"),
+        (["Tumor", "Artefacts"], "", "Artefacts"),
+        (["Focus 1", "Tumor", "Reader A"], "near the ink", "Tumor"),
+        (["Stroma", "Tumor"], "", "Stroma"),
+        (["Left", "Tissue"], "", "Tissue"),
+        (["a", "b", "a"], "Annotation 0", "a"),
+        (["None"], "metastasis 2", "metastasis 2"),
+    ],
+)
+def test_asap_classes_come_from_the_groups_around_an_outline(read, groups, name, label):
+    tree = "".join(f'<Group Name="{inner}" PartOfGroup="{outer}"/>' for inner, outer in itertools.pairwise(groups))
+    text = asap(("Polygon", groups[0], square(0, 9))).replace("Type=", f'Name="{name}" Type=')
+    text = text.replace("</Annotations>", f"</Annotations><AnnotationGroups>{tree}</AnnotationGroups>")
+    assert areas(read(text)) == [(label, 81)]
+
+
+@pytest.mark.parametrize(
+    ("layer", "of_layer", "text", "of_region", "labels"),
+    [
+        ('Name="Layer 1"', 'Name="Artifact" Value=""', "", "", ["Artifact"]),
+        ("", 'Name="Description" Value="Tumour"', "3", 'Name="1" Value=""', ["Tumour"]),
+        ('Name="Tumour"', "", "", 'Name="0" Value="Benign"', ["Benign"]),
+        ('Name="Tumour"', 'Name="Blur" Value="no"', "0.93", "", ["Tumour"]),
+        ("", 'Name="Description" Value=""', "", 'Name="1" Value=""', [""]),
+        ('Type="3" MacroName="Nuclear v9"', 'Name="Percent Positive" Value="4"', "", "", []),
+    ],
+)
+def test_imagescope_classes_come_from_regions_then_layers(read, layer, of_layer, text, of_region, labels):
+    document = imagescope(x=[(0, 0, square(0, 9))]).replace('Name="x"', layer).replace("Neg", f'Text="{text}" Neg')
+    for tag, attribute in ("<Regions>", of_layer), ("<Vertices>", of_region):
+        document = document.replace(tag, f"<Attributes><Attribute {attribute}/></Attributes>{tag}")
+    assert [found.label for found in read(document)] == labels
+
+
+def test_ndpview_shapes(read):
+    loop = [[0, 0], [5000, 0], [5000, 5000], [0, 5000], [0, 500]]
+    found = read(
+        ndpa(
+            ("Tumor", "freehand", freehand(square(-5000, 5000))),
+            ("fold", "circle", "<x>50000</x><y>-25000</y><radius>10000</radius>"),
+            ("", "freehand", freehand(loop, closed=0)),
+            ("front", "freehand", freehand(loop[:3], closed=0)),
+            ("pin", "pin", "<x>0</x><y>0</y>"),
+            ("ruler", "linearmeasure", "<x1>0</x1><y1>0</y1><x2>9000</x2><y2>9000</y2>"),
+        )
+    )
+    assert areas(found) == [("Tumor", 400), ("fold", pytest.approx(math.pi * 400, rel=1e-3)), ("", 100)]
+    assert [one.geometry.bounds for one in found[:2]] == [(990, 990, 1010, 1010), (1080, 930, 1120, 970)]
+    assert read("<annotations/>") == []
 
 
 def test_points_lines_and_detected_cells_are_ignored(read):
@@ -124,6 +211,9 @@ def test_encodings(read, encoding):
         ('{"type": "Feature"', "line 1"),
         ("<Annotations><Annotation>", "line 1"),
         ("<svg/>", "<svg>"),
+        ("<annotations><image/></annotations>", "<annotations>"),
+        (ndpa(("a", "circle", "<x>0</x><y>0</y>")), "'radius' is missing"),
+        (ndpa(("a", "pin", "")).replace("nanometers", "pixels"), "not in nanometers"),
         ('{"shapes": []}', "'type' is missing"),
         ('<!DOCTYPE a [<!ENTITY b "c">]><Annotations>&b;</Annotations>', "Entities"),
         (asap(("Polygon", "a", square(0, "nan"))), "not a position"),
@@ -134,9 +224,11 @@ def test_errors_name_the_file_the_cause_and_the_fix(read, content, cause):
         read(content)
 
 
-@pytest.mark.parametrize(("limit", "value", "cause"), [("MAX_POINTS", 8, "8 points"), ("MAX_FILE_MB", 1e-5, "larger")])
+@pytest.mark.parametrize(
+    ("limit", "value", "cause"), [("shapes.MAX_POINTS", 8, "8 points"), ("annotations.MAX_FILE_MB", 1e-5, "larger")]
+)
 def test_limits(read, monkeypatch, limit, value, cause):
-    monkeypatch.setattr(annotations, limit, value)
+    monkeypatch.setattr(f"wsipipe.slides.tissue.{limit}", value)
     with pytest.raises(SlideError, match=cause):
         read([feature(square(0, 9))] * 2)
 

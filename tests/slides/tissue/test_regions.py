@@ -7,9 +7,10 @@ import pytest
 import shapely
 from shapely import box
 
-from wsipipe.slides.tissue.annotations import Annotation, read_annotations
+from wsipipe.slides.tissue.annotations import read_annotations
 from wsipipe.slides.tissue.lesions import covered_share, tumour_area
 from wsipipe.slides.tissue.regions import apply_regions, outline_geojson
+from wsipipe.slides.tissue.shapes import Annotation
 
 LEFT_HALF = np.tile(np.arange(10) < 5, (10, 1))
 TOP_ROWS = np.tile(np.arange(10)[:, None] < 3, (1, 10))
@@ -92,3 +93,9 @@ def test_covered_share_equals_each_patch_intersected_alone():
 def test_which_classes_count_as_tumour(widths, share):
     drawn = [Annotation(label, box(0, 0, width, 100)) for label, width in widths.items()]
     assert covered_share(tumour_area(drawn, with_unnamed=False), np.array([[0, 0]]), 100) == pytest.approx([share])
+
+
+def test_where_no_class_names_a_tumour_only_unknown_classes_stand_for_one():
+    widths = {"Lesion": 30, "Tissue": 100, "Region*": 100, "Stroma": 10}
+    drawn = [Annotation(label, box(0, 0, width, 100)) for label, width in widths.items()]
+    assert tumour_area(drawn, with_unnamed=True).equals(box(10, 0, 30, 100))

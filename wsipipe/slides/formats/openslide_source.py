@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -80,6 +81,16 @@ def _level_images(vendor: str, images: list[TiffImage], level_count: int) -> dic
     return dict(enumerate(tiled))
 
 
+def _px_from_nm(properties: Mapping[str, str], size_px: tuple[int, int]) -> Callable[[np.ndarray], np.ndarray] | None:
+    """Hamamatsu's scanners state how far the centre of the image lies from that of the glass."""
+    try:
+        centre_nm = np.array([float(properties[f"hamamatsu.{axis}OffsetFromSlideCentre"]) for axis in "XY"])
+        pixel_nm = np.array([1000 * float(properties[f"openslide.mpp-{axis}"]) for axis in "xy"])
+    except (KeyError, ValueError):
+        return None
+    return lambda points_nm: (points_nm - centre_nm) / pixel_nm + np.divide(size_px, 2)
+
+
 def open_openslide(path: Path, vendor: str, images: list[TiffImage]) -> Source:
     """`images` are the pages of a TIFF, whose JPEG tiles may then be read directly."""
     try:
@@ -115,6 +126,7 @@ def open_openslide(path: Path, vendor: str, images: list[TiffImage]) -> Source:
         pixel_sizes=[(number("mpp-x"), number("mpp-y", number("mpp-x"))), *by_page.pixel_sizes],
         objective_power=number("objective-power") or by_page.objective_power,
         bounds_px=(x, y, width, height) if width and height else None,
+        px_from_nm=_px_from_nm(properties, slide.dimensions),
         # A dark fill colour would pass for tissue.
         background=(red, green, blue) if min(red, green, blue) > 127 else (255, 255, 255),
         read_icc_profile=pixels.read_icc_profile if number("icc-size") else None,

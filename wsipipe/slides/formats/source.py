@@ -27,6 +27,8 @@ class Source:
     objective_power: float | None = None
     # (x, y, width, height) of the scanned area, where that is less than the whole canvas
     bounds_px: tuple[int, int, int, int] | None = None
+    # From points [N, 2] in nanometres from the centre of the glass to level-0 pixels, where the file tells how
+    px_from_nm: Callable[[np.ndarray], np.ndarray] | None = None
     background: Rgb = WHITE
     read_icc_profile: Callable[[], bytes] | None = None
     # By level index: the pages whose JPEG tiles may be read directly

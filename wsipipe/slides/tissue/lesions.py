@@ -10,12 +10,11 @@ import cv2
 import numpy as np
 import shapely
 
-from wsipipe.diagnoses import is_benign, is_tumour
-from wsipipe.slides.tissue.annotations import Annotation, cut_holes
-from wsipipe.slides.tissue.regions import by_role
+from wsipipe.diagnoses import is_benign
+from wsipipe.slides.tissue.classes import is_excluded, is_unknown, names_tumour
+from wsipipe.slides.tissue.shapes import Annotation, cut_holes
 
 NO_LESION, ISOLATED_CELLS = -1, -2
-_CAMELYON_TUMOUR_GROUPS = ("_0", "_1")
 _MARGIN_UM = 75 / 2  # so that tumour within five cells of other tumour is one lesion
 _ISOLATED_CELLS_BELOW_UM = 200 + 2 * _MARGIN_UM
 
@@ -29,19 +28,16 @@ class Hits(NamedTuple):
 
 def tumour_outlines(annotations: Sequence[Annotation], *, with_unnamed: bool) -> list[Annotation]:
     """The areas whose class names a tumour. `with_unnamed` adds all others that are not known to be something else."""
-    candidates = [area for area in by_role(annotations)[2] if not is_benign(area.label)]
-    return [
-        area for area in candidates if with_unnamed or is_tumour(area.label) or area.label in _CAMELYON_TUMOUR_GROUPS
-    ]
+    return [area for area in annotations if names_tumour(area.label) or (with_unnamed and is_unknown(area.label))]
 
 
 def tumour_area(annotations: Sequence[Annotation], *, with_unnamed: bool) -> shapely.Geometry:
     """All of the `tumour_outlines`, less what is marked benign or excluded within them."""
-    _, excluded, others = by_role(annotations)
-    benign = [area.geometry for area in others if is_benign(area.label)]
+    excluded = [area.geometry for area in annotations if is_excluded(area.label)]
+    benign = [area.geometry for area in annotations if is_benign(area.label)]
     outlines = tumour_outlines(annotations, with_unnamed=with_unnamed)
     tumour = shapely.union_all([cut_holes(area.geometry, benign) for area in outlines])
-    return tumour.difference(shapely.union_all([area.geometry for area in excluded]))
+    return tumour.difference(shapely.union_all(excluded))
 
 
 def covered_share(tumour: shapely.Geometry, coords: np.ndarray, patch_size_px: int) -> np.ndarray:

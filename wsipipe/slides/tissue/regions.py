@@ -6,32 +6,27 @@ shapely is imported only where annotations are given, because the outline is exp
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
 
+from wsipipe.slides.tissue.classes import TISSUE_CLASS, is_excluded, is_tissue
+
 if TYPE_CHECKING:
     from shapely import Geometry
 
-    from wsipipe.slides.tissue.annotations import Annotation
-
-TISSUE_CLASS = "Tissue"
-
-_EXCLUDED = re.compile(
-    r"(?<![a-z])(exclu(de|ded|sion)|ignored?|art[ei]fact|pen|ink|marker|fold|bubble|blur|blurred|blurry"
-    r"|background|glass)s?(?![a-z])",
-    re.IGNORECASE,
-)
+    from wsipipe.slides.tissue.shapes import Annotation
 
 
 def apply_regions(
     mask: np.ndarray, annotations: Sequence[Annotation], origin_px: tuple[int, int], downsample: float
 ) -> np.ndarray:
     """Replace the mask by `Tissue` areas, restrict it to other areas, and remove excluded ones."""
-    tissue, excluded, others = by_role(annotations)
+    tissue = [area for area in annotations if is_tissue(area.label)]
+    excluded = [area for area in annotations if is_excluded(area.label)]
+    others = [area for area in annotations if not (is_tissue(area.label) or is_excluded(area.label))]
 
     def inside(areas: list[Annotation]) -> np.ndarray:
         return _rasterise([area.geometry for area in areas], mask.shape, origin_px, downsample)
@@ -66,19 +61,6 @@ def outline_geojson(
         for rings in polygons.values()
     ]
     return json.dumps({"type": "FeatureCollection", "features": features}, separators=(",", ":")).encode()
-
-
-def by_role(annotations: Sequence[Annotation]) -> tuple[list[Annotation], list[Annotation], list[Annotation]]:
-    """The areas of `Tissue`, those to leave out, and the others."""
-    tissue, excluded, others = [], [], []
-    for area in annotations:
-        if area.label.casefold() == TISSUE_CLASS.casefold():
-            tissue.append(area)
-        elif _EXCLUDED.search(area.label):
-            excluded.append(area)
-        else:
-            others.append(area)
-    return tissue, excluded, others
 
 
 def _rasterise(

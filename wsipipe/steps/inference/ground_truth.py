@@ -38,14 +38,15 @@ class Outlines:
     def tumour_of(self, name: str, slide: Slide, *, is_labelled_free: bool) -> Geometry:
         """It may be empty. Only a class that names a tumour overrules a label that denies one."""
         path = self.files.file_of(name)
-        areas = read_annotations(path, slide.bounds_px[:2], may_be_blank=True) if path else []
+        areas = read_annotations(path, slide.bounds_px[:2], slide.px_from_nm, may_be_blank=True) if path else []
         return tumour_area(areas, with_unnamed=not (self.names_tumour or is_labelled_free))
 
     def _has_tumour(self, path: Path, *, with_unnamed: bool) -> bool:
         if (path, with_unnamed) not in self._found:
             areas = []
             with suppress(SlideError):  # it fails by name when its slide is judged
-                areas = read_annotations(path, (0, 0), may_be_blank=True)
+                # Only the classes matter here, so any placing will do.
+                areas = read_annotations(path, (0, 0), lambda nm: nm / 1000, may_be_blank=True)
             self._found[path, with_unnamed] = bool(tumour_outlines(areas, with_unnamed=with_unnamed))
         return self._found[path, with_unnamed]
 

@@ -92,7 +92,8 @@ def segment(known: KnownSlide, recipe: TilingRecipe, slide: Slide, threads: int)
     if record.regions:
         from wsipipe.slides.tissue.annotations import read_annotations  # shapely is slow to import
 
-        areas = read_annotations(workspace.regions_folder / as_system(record.regions), overview.origin_px)
+        path = workspace.regions_folder / as_system(record.regions)
+        areas = read_annotations(path, overview.origin_px, slide.px_from_nm)
         if not areas:
             log.warning("%s has no areas, so all of %s is tiled.", Path(record.regions).name, record.slide_id)
         mask = apply_regions(mask, areas, *place)
