@@ -57,6 +57,18 @@ def test_every_bad_slide_is_named_and_costs_only_itself(here):
     assert "8 slides" in status
 
 
+def test_a_compressed_slide_fails_and_other_archives_are_named(here):
+    write_slide(here / "s/a.svs", section())
+    for name in "a.svs.gz", "b.SVS.gz", "c.ome.zarr.zip", "batch.2.tar.gz", "labels.csv.gz":
+        (here / "s" / name).write_text("packed")
+    outcome = wsipipe.tile("s")
+    assert (outcome.done, [Path(path).name for path in outcome.failed]) == (["a"], ["b.SVS.gz", "c.ome.zarr.zip"])
+    (line,) = [line for line in outcome.lines if line.startswith("Passed over (2)")]
+    assert "a.svs.gz" in line and "batch.2.tar.gz" in line
+    with pytest.raises(WsipipeError, match=r"b\.SVS\.gz.*Unpack it"):
+        wsipipe.tile("s/b.SVS.gz")
+
+
 def test_only_changed_slides_are_tiled_again_wherever_they_lie(here):
     for seed, name in enumerate("ab"):
         write_slide(here / f"s/{name}.svs", section(seed=seed))

@@ -1,21 +1,29 @@
 """Finds slides in files and folders, and names them."""
 
+import heapq
 import os
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from wsipipe.errors import WsipipeError
-from wsipipe.names import KNOWN_SUFFIXES, PICTURE_SUFFIXES, SLIDE_SUFFIXES, slide_id_of
+from wsipipe.errors import SlideError, WsipipeError
+from wsipipe.names import KNOWN_SUFFIXES, PICTURE_SUFFIXES, SLIDE_SUFFIXES, slide_id_of, without_archive_suffixes
 from wsipipe.settings import WORKSPACE_MARKER
 from wsipipe.user_files import Watchdog, regular_file_status
 
 PARTIAL_SUFFIXES = (".partial", ".part", ".crdownload", ".download", ".filepart")
 _SYSTEM_FOLDERS = ("__macosx", "lost+found", "$recycle.bin", "system volume information")
 _WORKSPACE_PICTURE_FOLDERS = ("tiles", "patches", "heatmaps")
+# DICOM needs no extension, and a file may be named by its UID, which ends in a dot and digits.
+_MAY_BE_DICOM = re.compile(r"[^.]+|[^.].*\.(\d+|dicom)", re.IGNORECASE)
+_WHOLE_SLIDE_CLASS_UID = b"1.2.840.10008.5.1.4.1.1.77.1.6"
+_DICOM_META_BYTES = 1024
+_LARGEST_FILES_SNIFFED = 64
+_ONE_FILE_ARCHIVES = (".gz", ".bz2", ".xz", ".zst", ".lz4")
 
 
 class FoundSlide(NamedTuple):
@@ -26,14 +34,46 @@ class FoundSlide(NamedTuple):
 
 
 class Skipped(NamedTuple):
-    """Something that a search passed over, and why."""
+    """Something that a search passed over, and why. It has a `remedy` if slides are lost by that."""
 
     path: str
     reason: str
-    may_hide_slides: bool = False
+    remedy: str = ""
 
     def __str__(self) -> str:
         return f"{self.path} ({self.reason})"
+
+
+def is_dicom(path: Path) -> bool:
+    """By its extension or, without one, by a header that names a whole-slide image. A DICOMDIR or a CT is not one."""
+    if not _MAY_BE_DICOM.fullmatch(path.name):
+        return path.suffix.lower() == ".dcm"
+
+    def read_start() -> bytes:
+        regular_file_status(path)
+        with path.open("rb") as file:
+            return file.read(_DICOM_META_BYTES)
+
+    with suppress(SlideError):  # if it is named, it fails by name when it is read
+        start = Watchdog(path).read(read_start)
+        return start[128:132] == b"DICM" and _WHOLE_SLIDE_CLASS_UID in start
+    return False
+
+
+def _holds_dicom(entries: list[os.DirEntry[str]]) -> bool:
+    """Slides are large, so of very many files without an extension only the largest are opened."""
+    if any(entry.name.lower().endswith(".dcm") for entry in entries):
+        return True
+    bare = [entry for entry in entries if _MAY_BE_DICOM.fullmatch(entry.name) and not entry.is_dir()]
+    if len(bare) > _LARGEST_FILES_SNIFFED:
+        bare = heapq.nlargest(_LARGEST_FILES_SNIFFED, bare, key=_size_bytes)
+    return any(is_dicom(Path(entry.path)) for entry in bare)
+
+
+def _size_bytes(entry: os.DirEntry[str]) -> int:
+    with suppress(OSError):  # a broken link
+        return entry.stat().st_size
+    return 0
 
 
 def _dicom_series(folder: Path) -> dict[str, list[Path]]:
@@ -51,7 +91,7 @@ def _series_uid(path: Path) -> str:
 def _read_series(folder: Path, _modified_ns: int) -> dict[str, list[Path]]:
     series = defaultdict(list)
     for path in sorted(folder.iterdir()):
-        if path.suffix.lower() == ".dcm" and not path.name.startswith("."):
+        if not path.name.startswith(".") and is_dicom(path):
             try:
                 uid = Watchdog(path).read(partial(_series_uid, path))
             except Exception:  # listed alone, so that opening it says what is wrong
@@ -71,14 +111,14 @@ def _dicom_slides(folder: Path, wanted: Path | None = None) -> Iterator[FoundSli
 
 def has_other_files(path: Path) -> bool:
     """Whether the slide's pixels may lie in files beside this one."""
-    return path.name.lower().endswith((".dcm", ".mrxs"))
+    return path.name.lower().endswith(".mrxs") or is_dicom(path)
 
 
 def member_files(path: Path) -> list[Path]:
     """All the files that make up a slide."""
     suffix = path.suffix.lower()
-    if suffix == ".dcm" and path.exists():
-        return next(paths for paths in _dicom_series(path.parent).values() if path in paths)
+    if is_dicom(path) and path.exists():
+        return next((paths for paths in _dicom_series(path.parent).values() if path in paths), [path])
     if suffix == ".mrxs" or path.is_dir():
         folder, own = (path, []) if suffix != ".mrxs" else (path.with_suffix(""), [path])
         return own + sorted(Path(root, name) for root, _, names in os.walk(folder) for name in names) or [path]
@@ -92,7 +132,8 @@ def _walk(folder: Path, seen: set[Path], skipped: list[Skipped]) -> Iterator[Fou
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
-        skipped.append(Skipped(str(folder), f"a folder that cannot be read: {error.strerror}", may_hide_slides=True))
+        reason = f"a folder that cannot be read: {error.strerror}"
+        skipped.append(Skipped(str(folder), reason, "Check its permissions and its mount."))
         return
     names = {entry.name.lower() for entry in entries}
     if WORKSPACE_MARKER in names:
@@ -100,7 +141,7 @@ def _walk(folder: Path, seen: set[Path], skipped: list[Skipped]) -> Iterator[Fou
     scans = {
         slide_id_of(name) for name in names if name.endswith(KNOWN_SUFFIXES) and not name.endswith(PICTURE_SUFFIXES)
     }
-    if any(name.endswith(".dcm") for name in names):
+    if _holds_dicom(entries):
         yield from _dicom_slides(folder)
     for entry in entries:
         name = entry.name.lower()
@@ -117,6 +158,21 @@ def _walk(folder: Path, seen: set[Path], skipped: list[Skipped]) -> Iterator[Fou
             name.endswith(PARTIAL_SUFFIXES) and name.rpartition(".")[0].endswith(KNOWN_SUFFIXES)
         ):
             yield FoundSlide(slide_id_of(entry.name), Path(entry.path))
+        elif archive := _archive(entry.path, names):
+            skipped.append(archive)
+
+
+def _archive(path: str, names_beside: Collection[str]) -> Skipped | None:
+    """None for what is not an archive, and for one that is plainly of something else, such as `labels.csv.gz`."""
+    name = os.path.basename(path).lower()  # noqa: PTH119 - quicker, and every other file comes here
+    if (unpacked := without_archive_suffixes(name)) == name:
+        return None
+    if unpacked in names_beside:
+        return Skipped(path, "an archive of what lies beside it")
+    if unpacked.endswith(KNOWN_SUFFIXES):
+        return Skipped(path, "a compressed slide", "Unpack it.")
+    is_bundle = "." not in unpacked or not name.endswith(_ONE_FILE_ARCHIVES) or ".tar." in name
+    return Skipped(path, "an archive; unpack it if it holds slides") if is_bundle else None
 
 
 def _is_companion(stem: str, scans: set[str], names: set[str]) -> bool:
@@ -156,8 +212,11 @@ def find_slides(
         slides: Iterable[FoundSlide] = [FoundSlide(slide_id_of(path.name), path)]
         if path.is_dir() and path.suffix.lower() != ".zarr":
             slides = _walk(path, set(), skipped)
-        elif path.suffix.lower() == ".dcm":
+        elif is_dicom(path):
             slides = _dicom_slides(path.parent, path)
+        elif without_archive_suffixes(path.name) != path.name:
+            slides = []
+            skipped.append(Skipped(str(path), "compressed or an archive", "Unpack it."))
         for file in slides:
             slide = FoundSlide(given_id(file.path) or file.slide_id, file.path)
             first = found.setdefault(slide.slide_id, slide)
@@ -170,6 +229,6 @@ def find_slides(
     if not found:
         raise WsipipeError(
             f"No slides in {', '.join(map(str, paths))}. Slides end in {', '.join(SLIDE_SUFFIXES)}."
-            + "".join(f"\nPassed over: {entry}" for entry in skipped[:10])
+            + "".join(f"\nPassed over: {entry}. {entry.remedy}".rstrip() for entry in skipped[:10])
         )
     return sorted(found.values()), skipped

@@ -72,9 +72,12 @@ class Intake:
             return sorted(starmap(listed_slide, self._manifest.paths.items())), []
         found, skipped = find_slides(paths, self._given_ids.of)
         for entry in skipped:
-            if entry.may_hide_slides:
-                outcome.failed[entry.path] = f"Passed over {entry}. Check its permissions and its mount."
-        return found, [str(entry) for entry in skipped if not entry.may_hide_slides]
+            if entry.remedy:
+                outcome.failed[entry.path] = f"Passed over {entry}. {entry.remedy}"
+        harmless = [str(entry) for entry in skipped if not entry.remedy]
+        if not self._for_cohort:  # `tile` names them after its own figures
+            outcome.name_all("Passed over", harmless)
+        return found, harmless
 
     def take_in(self, found: Sequence[FoundSlide], outcome: Outcome) -> dict[str, KnownSlide]:
         """Store a record for each file that can be read, and return the slides by their files' ids."""

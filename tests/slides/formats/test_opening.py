@@ -1,3 +1,5 @@
+import gzip
+import struct
 import tracemalloc
 
 import numpy as np
@@ -12,7 +14,7 @@ from pydicom import uid
 from tests.made_slides import APERIO, GENERIC, encode_tile, textured, write_levels, write_slide
 from tests.shared_data import DATA, needs_shared
 from wsipipe import SlideError, open_slide
-from wsipipe.slides.discovery import find_slides
+from wsipipe.slides.discovery import find_slides, listed_slide, member_files
 from wsipipe.slides.overview import read_tissue_overview
 
 PIXELS = textured(700, 900)
@@ -49,10 +51,10 @@ def dicom_level(path, series, pixels, mpp):
     data.save_as(path, enforce_file_format=True)
 
 
-def dicom_series(folder):
+def dicom_series(folder, names=("1.dcm", "2.dcm")):
     series = uid.generate_uid()
-    dicom_level(folder / "1.dcm", series, PIXELS, 0.25)
-    dicom_level(folder / "2.dcm", series, PIXELS[::4, ::4], 1)
+    dicom_level(folder / names[0], series, PIXELS, 0.25)
+    dicom_level(folder / names[1], series, PIXELS[::4, ::4], 1)
 
 
 PER_CM = {"resolution": ((80_000, 2), (80_000, 2)), "resolutionunit": "centimeter"}
@@ -65,6 +67,8 @@ WRITERS = {
     "v2.ome.zarr": lambda path: ome_zarr(path, 2),
     "v3.ome.zarr": lambda path: ome_zarr(path, 3),
     "series": dicom_series,
+    "bare": lambda path: dicom_series(path, ("DCM_1", "DCM_0")),
+    "uids": lambda path: dicom_series(path, ("1.2.826.1", "1.2.826.2")),
 }
 
 
@@ -108,6 +112,54 @@ def test_a_lone_coarse_dicom_level_keeps_its_resolution(tmp_path):
     assert open_slide(tmp_path / "a.dcm").mpp == pytest.approx(29)
 
 
+def test_a_series_without_extensions_is_found_among_many_files_and_known_by_all_of_its_own(tmp_path):
+    dicom_series(folder := tmp_path / "case", ("IM1", "IM0"))
+    (folder / "DICOMDIR").write_bytes(bytes(128) + b"DICM1.2.840.10008.1.3.10")
+    for number in range(100):
+        (folder / f"A{number}").write_text("a note")
+    expected = ("case", folder / "IM0")
+    assert find_slides([tmp_path])[0] == find_slides([folder / "IM1"])[0] == [expected]
+    assert listed_slide("case", folder) == listed_slide("case", folder / "IM1") == expected
+    assert member_files(folder / "IM0") == [folder / "IM0", folder / "IM1"]
+
+
+def test_a_large_folder_without_extensions_is_not_opened_file_by_file(tmp_path, monkeypatch):
+    for name in (*map(str, range(300)), "a.svs"):
+        (tmp_path / name).touch()
+    opened = []
+    monkeypatch.setattr("wsipipe.slides.discovery.is_dicom", opened.append)
+    assert len(find_slides([tmp_path])[0]) == 1
+    assert len(opened) < 100
+
+
+def test_the_dicom_file_that_lacks_its_image_type_is_named(tmp_path):
+    dicom_series(tmp_path)
+    level = pydicom.dcmread(tmp_path / "2.dcm")
+    del level.ImageType
+    level.save_as(tmp_path / "2.dcm")
+    with pytest.raises(SlideError, match=r"2\.dcm lacks the DICOM Image Type.*Export"):
+        open_slide(tmp_path / "1.dcm")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("limit_px", [400_000, 300_000])  # Pillow warns past its limit, and refuses past twice that
+def test_a_jpeg_past_pillows_limit_is_read_and_the_limit_stays(tmp_path, monkeypatch, limit_px):
+    Image.new("RGB", (900, 700), (200, 200, 200)).save(tmp_path / "a.jpg")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", limit_px)
+    assert (open_slide(tmp_path / "a.jpg").read_patches(np.array([[0, 0]]), 64) == 200).all()
+    assert limit_px == Image.MAX_IMAGE_PIXELS
+
+
+def czi_with(dimension, start=0):
+    """A file header, and a directory of one subblock."""
+    extents = ((b"X", 0, 8), (b"Y", 0, 8), (dimension, start, 1))
+    entry = struct.pack("<2siqiiB5xi", b"DV", 3, 1024, 0, 0, 0, len(extents))
+    entry += b"".join(struct.pack("<4siifi", name, first, size, 0, size) for name, first, size in extents)
+    header = struct.pack("<16sqqi12x32siq", b"ZISRAWFILE", 512, 512, 1, b"1" * 32, 0, 544).ljust(544, b"\0")
+    directory = struct.pack("<16sqqi124x", b"ZISRAWDIRECTORY", 128 + len(entry), 128 + len(entry), 1)
+    return lambda path: path.write_bytes(header + directory + entry)
+
+
 def cut(share):
     def write(path):
         content = write_slide(path, PIXELS).read_bytes()
@@ -131,6 +183,10 @@ def cut(share):
             lambda path: tifffile.imwrite(path, np.ones((4, 300, 300), "u2"), photometric="minisblack"),
             "fluorescence",
         ),
+        ("time.czi", czi_with(b"T"), r"dimension of time \(T\).*Export one plane"),
+        ("dapi.czi", czi_with(b"C", 1), "fluorescence"),
+        ("packed.svs", lambda path: path.write_bytes(gzip.compress(b"a slide")), "Unpack"),
+        ("case", lambda path: write_slide(path / "a.svs", PIXELS), "does not hold exactly one slide"),
         ("gone.svs", lambda path: None, "cannot be read"),
     ],
 )

@@ -10,8 +10,8 @@ import numpy as np
 import openslide
 from openslide import lowlevel
 
-from wsipipe.errors import SlideError
 from wsipipe.slides.formats.levels import DamagedRegionError, Level
+from wsipipe.slides.formats.refusals import refusal
 from wsipipe.slides.formats.source import Source
 from wsipipe.slides.formats.tiff_file import TiffImage
 from wsipipe.slides.formats.tiff_metadata import ImageMetadata, stated_by_page
@@ -96,10 +96,7 @@ def open_openslide(path: Path, vendor: str, images: list[TiffImage]) -> Source:
     try:
         slide = openslide.OpenSlide(path)
     except openslide.OpenSlideError as error:
-        raise SlideError(
-            f"{path} is a damaged or unsupported variant of the {vendor} format (OpenSlide: {error}). "
-            "Copy it again, or export it as OME-TIFF from the scanner's software."
-        ) from error
+        raise refusal(path, vendor, str(error)) from error
     properties = dict(slide.properties)
 
     def number(name: str, default: float = 0) -> float:

@@ -4,7 +4,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, JpegImagePlugin, PngImagePlugin
+from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin
 
 from wsipipe.errors import SlideError
 from wsipipe.slides.formats.levels import Level
@@ -13,14 +13,23 @@ from wsipipe.slides.formats.source import CONVERT_HINT, Source, flatten_alpha, n
 
 MAX_PICTURE_PX = 400_000_000
 _BLOCK_PX = 512
-# Opened by class, since Image.open applies its own, lower size limit.
 PICTURE_TYPES = {b"\x89PN": PngImagePlugin.PngImageFile, b"\xff\xd8\xff": JpegImagePlugin.JpegImageFile}
+_limit_lock = threading.Lock()
+
+
+def _open_header(path: Path, first_bytes: bytes) -> ImageFile.ImageFile:
+    """Pillow's own, lower size limit is one for the whole process, so it is lifted only while the header is read."""
+    with _limit_lock:
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            return PICTURE_TYPES[first_bytes[:3]](path)
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
 
 
 def open_picture_source(path: Path, first_bytes: bytes) -> Source:
     """`first_bytes` must start with a key of PICTURE_TYPES."""
-    open_picture = PICTURE_TYPES[first_bytes[:3]]
-    with open_picture(path) as header:
+    with _open_header(path, first_bytes) as header:
         (width, height), mode, info, kind = header.size, header.mode, header.info, str(header.format).lower()
     if mode not in ("RGB", "RGBA", "P"):
         if mode == "CMYK":
@@ -34,7 +43,7 @@ def open_picture_source(path: Path, first_bytes: bytes) -> Source:
     def crop(rows: slice, columns: slice) -> np.ndarray:
         with lock:
             if not decoded:
-                with open_picture(path) as picture:
+                with _open_header(path, first_bytes) as picture:
                     try:
                         picture.load()
                     except OSError as error:
