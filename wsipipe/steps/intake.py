@@ -1,7 +1,7 @@
 """Takes slide files into a workspace: who each one is, its resolution and its regions."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import starmap
@@ -72,9 +72,12 @@ class Intake:
             return sorted(starmap(listed_slide, self._manifest.paths.items())), []
         found, skipped = find_slides(paths, self._given_ids.of)
         for entry in skipped:
-            if entry.may_hide_slides:
-                outcome.failed[entry.path] = f"Passed over {entry}. Check its permissions and its mount."
-        return found, [str(entry) for entry in skipped if not entry.may_hide_slides]
+            if entry.remedy:
+                outcome.failed[entry.path] = f"Passed over {entry}. {entry.remedy}"
+        harmless = [str(entry) for entry in skipped if not entry.remedy]
+        if not self._for_cohort:  # `tile` names them after its own figures
+            outcome.name_all("Passed over", harmless)
+        return found, harmless
 
     def take_in(self, found: Sequence[FoundSlide], outcome: Outcome) -> dict[str, KnownSlide]:
         """Store a record for each file that can be read, and return the slides by their files' ids."""
@@ -187,12 +190,14 @@ class Intake:
             write_bytes(copy, content)
         return name_as_text(f"{copy.parent.name}/{copy.name}")
 
-    def describe_options(self, all_found: Iterable[FoundSlide], outcome: Outcome) -> None:
+    def describe_options(self, all_found: Sequence[FoundSlide], outcome: Outcome) -> None:
         """Say where --roi and --mpp-sheet did not apply, and where earlier ones still do."""
         names = {file.slide_id for file in all_found}
         outcome.name_all("Rows of --mpp-sheet that match none of these slides", sorted(self._sheet_mpps.keys() - names))
         if self._regions:
-            outcome.name_all("No file in --roi", sorted(names - self._regions.by_slide.keys()))
+            with_file = self._regions.by_slide.keys() | self._regions.unreadable.keys()
+            outcome.name_all("No file in --roi", sorted(names - with_file))
+            self._regions.name_unread((file.path for file in all_found), outcome)
             outcome.name_all(
                 "Files in --roi that match none of these slides", sorted(self._regions.by_slide.keys() - names)
             )
