@@ -160,6 +160,68 @@ def test_thresholds_follow_the_glass(glass):
     assert ("glass far from neutral" in tissue.doubts) == (glass[0] != glass[2])
 
 
+TINTS = {"pink": (0.97, 0.8, 0.92), "blue": (0.85, 0.88, 0.99), "yellow": (1, 0.97, 0.85), "green": (0.82, 0.97, 0.85)}
+FROM_CENTRE_PX = np.hypot(*(np.indices(SHAPE) - [[[200]], [[250]]]))
+TINT_DEPTHS = {
+    "gradient": np.indices(SHAPE)[1] / SHAPE[1],
+    "halo": np.exp(-((FROM_CENTRE_PX / 200) ** 4)),
+    "pool": FROM_CENTRE_PX < 180,
+}
+
+
+def with_tint(image, tint, depth):
+    return (image * np.array(TINTS[tint]) ** depth[..., None]).round().astype(np.uint8)
+
+
+@pytest.mark.parametrize("tint", TINTS)
+@pytest.mark.parametrize("depth", TINT_DEPTHS)
+@pytest.mark.parametrize("stain", ["eosin", "pale"])
+def test_tinted_glass_is_neither_tissue_nor_ink(tint, depth, stain):
+    tissue = find_tissue(with_tint(draw((SECTION, STAINS[stain])), tint, TINT_DEPTHS[depth]), MPP)
+    assert dice(tissue.mask, SECTION) > 0.97
+    assert not tissue.ink.any()
+    assert tissue.doubts == ("glass far from neutral",)
+
+
+def test_tinted_glass_inside_a_white_border_is_not_tissue():
+    image = with_tint(draw((SECTION, EOSIN)), "pink", np.ones(SHAPE))
+    image[:, 500:] = 255
+    assert dice(find_tissue(image, MPP).mask, SECTION) > 0.97
+
+
+def test_fat_is_kept_and_pen_removed_in_a_tinted_pool():
+    rows, columns = np.indices(SHAPE)
+    walls = SECTION & ((rows % 7 == 0) | (columns % 7 == 0))
+    stroke = (abs(columns - 410) < 10) & (abs(rows - 200) < 150)
+    image = with_pen(draw((walls, (236, 226, 234))), stroke, PENS["blue"])
+    tissue = find_tissue(with_tint(image, "pink", TINT_DEPTHS["pool"]), MPP)
+    assert dice(tissue.mask, SECTION) > 0.95
+    assert tissue.ink[stroke].all()
+
+
+def test_faint_spots_printed_on_the_glass_are_not_fat():
+    rows, columns = np.indices(SHAPE)
+    spots = np.hypot(rows % 12 - 6, columns % 12 - 6) < 3.2
+    image = draw((SECTION, STAINS["pale"]), noise=0.3)
+    image[spots] -= 4
+    assert dice(find_tissue(image, MPP).mask, SECTION) > 0.98
+
+
+@pytest.mark.parametrize(("colour", "radius_px"), [((235, 195, 220), 25), (EOSIN, 100)], ids=["colloid", "hyaline"])
+def test_tissue_without_texture_is_kept_if_small_or_dark(colour, radius_px):
+    image = draw((SECTION, EOSIN))
+    image[disc(250, 200, radius_px)] = colour
+    assert find_tissue(image, MPP).mask[disc(250, 200, radius_px)].all()
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["her2st_C2", "her2st_C3"])
+def test_real_sections_on_glass_that_eosin_has_bled_over(name):
+    overview = cv2.imread(str(DATA / f"sections/{name}.jpg"), cv2.IMREAD_REDUCED_COLOR_8)[..., ::-1].copy()
+    truth = cv2.imread(str(DATA / f"sections/{name}.mask.png"), cv2.IMREAD_GRAYSCALE) > 0
+    assert dice(find_tissue(overview, 8 * 0.69).mask, truth) > 0.95
+
+
 @pytest.mark.parametrize(("fill", "marked"), [(255, True), (255, False), (0, False)])
 def test_unscanned_areas_are_neither_glass_nor_tissue_nor_ink(fill, marked):
     scanned = disc(250, 200, 170)
@@ -221,6 +283,13 @@ def test_sparse_cytology_is_tissue(cells_per_mm2, mpp):
     mask = find_tissue(image, mpp).mask
     assert mask[cells].mean() > 0.95
     assert not mask[: 500 // mpp].any()
+
+
+def test_sparse_cytology_is_found_on_tinted_glass():
+    image, cells = smear(10, 20, [(150, 205, 215), (235, 165, 170), (140, 120, 190)])
+    mask = find_tissue(with_tint(image, "pink", np.indices(image.shape[:2])[1] / image.shape[1]), 20).mask
+    assert mask[cells].mean() > 0.95
+    assert not mask[:25].any()
 
 
 def test_grey_dust_is_not_cytology():

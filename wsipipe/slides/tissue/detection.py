@@ -8,15 +8,14 @@ import numpy as np
 
 from wsipipe.errors import SlideError
 from wsipipe.slides.tissue.cytology import find_scattered_cells
+from wsipipe.slides.tissue.glass import Glass, measure_glass
 from wsipipe.slides.tissue.ink import find_ink
-from wsipipe.slides.tissue.masks import keep_parts, morph, spread
+from wsipipe.slides.tissue.masks import enlarge, keep_parts, morph, sample, shrink, spread
 
 _WORKING_PIXELS = 1_000_000
 _FINEST_MPP = 6
-_SAMPLE_PIXELS = 60_000
 _NEIGHBOURS = np.ones((3, 3), np.uint8)
 _BLACK = 16
-_USUAL_GLASS = 240.0
 _FAT_CELL_UM = 130
 _MIN_WIDTH_UM = 70
 _MIN_FRAGMENT_MM2 = 0.015
@@ -33,14 +32,6 @@ class Tissue:
     doubts: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class _Glass:
-    colour: np.ndarray
-    chroma_noise: float = 0
-    grain: float = 0
-    seen: bool = True
-
-
 def find_tissue(
     overview: np.ndarray, mpp: float, scanned: np.ndarray | None = None, *, keep_ink: bool = False
 ) -> Tissue:
@@ -48,14 +39,14 @@ def find_tissue(
     height, width = overview.shape[:2]
     scanned = np.ones((height, width), bool) if scanned is None else scanned
     step = math.ceil(max(math.sqrt(height * width / _WORKING_PIXELS), _FINEST_MPP / mpp))
-    image, valid, mpp = _shrink(overview, step), scanned[::step, ::step], mpp * step
-    _refuse_fluorescence(_sample(image, valid))
+    image, valid, mpp = shrink(overview, step), scanned[::step, ::step], mpp * step
+    _refuse_fluorescence(sample(image, valid))
     valid = valid & ~_black_border(image, valid, mpp)
 
     # How far each pixel lies below its surroundings: the walls of fat cells show here and hardly in colour.
     grain = morph(cv2.extractChannel(image, 1), cv2.MORPH_BLACKHAT, max(100, 3 * mpp), mpp, square=True)
-    glass = _measure_glass(image, grain, valid)
-    balanced = cv2.transform(image, np.diag(255 / glass.colour))
+    glass = measure_glass(image, grain, valid, mpp)
+    balanced = cv2.divide(image, glass.colour, scale=255)
     balanced = cv2.add(balanced, (255, 255, 255, 0), dst=balanced, mask=(~valid).view(np.uint8))
 
     ink, maybe_red = find_ink(balanced, mpp)
@@ -70,23 +61,9 @@ def find_tissue(
     doubts = _doubts(mask, ink, maybe_red, glass, mpp)
     if cells.any():
         doubts["scattered cells, as in cytology"] = 0.2
-    mask, ink = (_enlarge(part, step)[:height, :width] & scanned for part in (mask, ink))
+    mask, ink = (enlarge(part, step, scanned.shape).view(bool) & scanned for part in (mask, ink))
     doubt = 1.0 - math.prod(1 - weight for weight in doubts.values())
     return Tissue(mask, ink, doubt, tuple(sorted(doubts, key=lambda reason: -doubts[reason])))
-
-
-def _shrink(image: np.ndarray, step: int) -> np.ndarray:
-    padded = cv2.copyMakeBorder(image, 0, -image.shape[0] % step, 0, -image.shape[1] % step, cv2.BORDER_REPLICATE)
-    return cv2.resize(padded, None, fx=1 / step, fy=1 / step, interpolation=cv2.INTER_AREA)
-
-
-def _enlarge(mask: np.ndarray, step: int) -> np.ndarray:
-    return cv2.resize(mask, None, fx=step, fy=step, interpolation=cv2.INTER_NEAREST).view(bool)
-
-
-def _sample(image: np.ndarray, valid: np.ndarray) -> np.ndarray:
-    stride = math.ceil(math.sqrt(valid.size / _SAMPLE_PIXELS))
-    return image[::stride, ::stride][valid[::stride, ::stride]]
 
 
 def _refuse_fluorescence(colours: np.ndarray) -> None:
@@ -111,33 +88,8 @@ def _black_border(image: np.ndarray, valid: np.ndarray, mpp: float) -> np.ndarra
     return morph(border, cv2.MORPH_DILATE, 5 * mpp, mpp, square=True).view(bool)
 
 
-def _measure_glass(image: np.ndarray, grain: np.ndarray, valid: np.ndarray) -> _Glass:
-    """Glass is the brightest flat surface."""
-    soft = cv2.blur(image, (3, 3))
-    roughness = _sample(cv2.morphologyEx(cv2.extractChannel(soft, 1), cv2.MORPH_GRADIENT, _NEIGHBOURS), valid)
-    colours, grain = _sample(soft, valid), _sample(grain, valid)
-    red, green, blue = colours.T
-    level = np.minimum(np.minimum(red, green), blue)
-    chroma = np.maximum(np.maximum(red, green), blue) - level
-    flat, very_flat = ((roughness <= limit) & (level >= 140) for limit in (6, 2))
-
-    glass = flat & (chroma <= 25)
-    off_white = very_flat & (level < 252) & (chroma <= 12)
-    if off_white.sum() > 0.02 * len(colours) and np.percentile(grain[off_white], 70) <= 3:
-        # Scanners fill what they skip with pure white, which is brighter than their glass.
-        glass &= level < 252
-    elif very_flat.sum() > max(0.2 * len(colours), 10 * glass.sum(), 100):
-        glass = flat  # tinted, but too flat for tissue
-    if glass.sum() <= 0.005 * len(colours):
-        return _Glass(np.full(3, _USUAL_GLASS), seen=False)
-    glass &= level >= np.percentile(level[glass], 90) - 10
-    colour = np.median(colours[glass], axis=0)
-    chroma_noise = np.median(np.ptp(colours[glass] - colour, axis=1))
-    return _Glass(colour, float(chroma_noise), float(np.percentile(grain[glass], 70)))
-
-
 def _signs_of_tissue(
-    balanced: np.ndarray, grain: np.ndarray, glass: _Glass, mpp: float
+    balanced: np.ndarray, grain: np.ndarray, glass: Glass, mpp: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return masks of stained pixels and of fine mesh. Shadows, dust and slide edges are grey, and are neither."""
     red, green, blue = cv2.split(balanced)
@@ -151,6 +103,7 @@ def _signs_of_tissue(
     coloured = (chroma >= round(4 + 2 * glass.chroma_noise)) & (chroma >= darkness // 8)
     stained = coloured & (darkness > ringing + 3)
     walls = ((grain >= round(2 + glass.grain * 1.4)) & (darkness >= ringing) & (darkness < 80)).view(np.uint8)
+    walls &= 1 - glass.bare
     mesh = walls
     for cells in (1, 3):
         window_px = max(3, int(cells * _FAT_CELL_UM / mpp) | 1)
@@ -174,7 +127,7 @@ def _solid_tissue(stained: np.ndarray, mesh: np.ndarray, allowed: np.ndarray, mp
     return keep_parts(mask, stained, min_share=0.01, min_px=min(_MIN_FRAGMENT_MM2, image_mm2 / 4) / pixel_mm2)
 
 
-def _doubts(mask: np.ndarray, ink: np.ndarray, maybe_red: np.ndarray, glass: _Glass, mpp: float) -> dict[str, float]:
+def _doubts(mask: np.ndarray, ink: np.ndarray, maybe_red: np.ndarray, glass: Glass, mpp: float) -> dict[str, float]:
     """Reasons to look at this mask, each with a weight from 0 to 1."""
     tissue_px, ink_px = int(np.count_nonzero(mask)), int(np.count_nonzero(ink))
     ink_share = ink_px / max(1, ink_px + tissue_px)
@@ -183,7 +136,7 @@ def _doubts(mask: np.ndarray, ink: np.ndarray, maybe_red: np.ndarray, glass: _Gl
         ("no tissue", 1.0, tissue_px == 0),
         ("very little tissue", 0.6, tissue_px > 0 and (little or tissue_px < 0.005 * mask.size)),
         ("possible red ink", 0.5, (maybe_red & mask).any()),
-        ("glass far from neutral", 0.5, np.ptp(glass.colour) > 15),
+        ("glass far from neutral", 0.5, glass.cast > 15),
         ("no glass seen", 0.4, not glass.seen),
         ("much ink" if ink_share > 0.15 else "some ink", min(0.7, 0.1 + ink_share), ink_share > 0.005),
     ]

@@ -1,7 +1,28 @@
-"""Operations on masks, which are uint8 [H, W] of 0 and 1."""
+"""Operations on images and on masks, which are uint8 [H, W] of 0 and 1."""
+
+import math
 
 import cv2
 import numpy as np
+
+_SAMPLE_PIXELS = 60_000
+
+
+def shrink(image: np.ndarray, step: int) -> np.ndarray:
+    """The mean of each square of `step` pixels a side."""
+    padded = cv2.copyMakeBorder(image, 0, -image.shape[0] % step, 0, -image.shape[1] % step, cv2.BORDER_REPLICATE)
+    return cv2.resize(padded, None, fx=1 / step, fy=1 / step, interpolation=cv2.INTER_AREA)
+
+
+def enlarge(image: np.ndarray, step: int, shape: tuple[int, ...], method: int = cv2.INTER_NEAREST) -> np.ndarray:
+    """Undo `shrink` for an image of this height and width."""
+    return cv2.resize(image, None, fx=step, fy=step, interpolation=method)[: shape[0], : shape[1]]
+
+
+def sample(image: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    """An evenly spread sample of the valid pixels."""
+    stride = math.ceil(math.sqrt(valid.size / _SAMPLE_PIXELS))
+    return image[::stride, ::stride][valid[::stride, ::stride]]
 
 
 def spread(red: np.ndarray, green: np.ndarray, blue: np.ndarray) -> np.ndarray:
