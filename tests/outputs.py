@@ -17,6 +17,10 @@ def table(path):
         return {row["slide_id"]: row for row in csv.DictReader(file)}
 
 
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
 def cosines(first, second):
     first, second = np.asarray(first, float), np.asarray(second, float)
     return (first * second).sum(1) / np.linalg.norm(first, axis=1) / np.linalg.norm(second, axis=1)

@@ -154,6 +154,7 @@ ELSEWHERE = {
     "--workspace": "cli/test_commands.py",
     "--config": "commands/test_train.py",
     "--skip-missing": "commands/test_train.py",
+    "--mixed-roi": "commands/test_cropping.py",
     "--picture-px": "commands/test_failures.py",
     **dict.fromkeys(("--threads", "--batch-size", "--compile", "--memory-gb", "--keep-ink", "--verbose"), ""),
 }

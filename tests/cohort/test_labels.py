@@ -105,11 +105,10 @@ def test_copies_of_a_slide_join_their_patients(load):
     assert "a and b are copies of one slide with different labels" in cohort.notes[0]
 
 
-def test_trained_slides_and_patients_are_kept_out_but_namesakes_are_not(load):
-    trained = load("slide_id,case_id,label / a,P1,x / b,,y", "a b")
+def test_slides_of_training_patients_are_kept_out_with_their_siblings(load):
     sheet = "slide_id,case_id,label / new,p1,x / renamed,P7,y / sibling,P7,y / b,,y"
     slides = {"new": "1", "renamed": "#b", "sibling": "2", "b": "another scan"}
-    cohort = load(sheet, slides, trained.target, trained_on=trained.bags)
+    cohort = load(sheet, slides, Target(classes=("x", "y")), trained_on={"new", "renamed"})
     assert labels(cohort) == {"b": "y"}
     assert [left.name for left in cohort.exclusions] == ["new", "renamed", "sibling"]
 
@@ -235,3 +234,52 @@ def test_a_long_sheet_of_plain_letters_gets_no_remark_on_its_encoding(load):
     rows = [f"synthetic-{n:02d},patient-{n:02d},{('tumor', 'normal')[n % 2]}" for n in range(24)]
     cohort = load(" / ".join(["slide_id,case_id,label", *rows]), " ".join(row.partition(",")[0] for row in rows))
     assert cohort.notes == ()
+
+
+@pytest.mark.parametrize(
+    "sheet",
+    [
+        "PATIENT_ID,SAMPLE_ID,label / TCGA-ZZ-0001,TCGA-ZZ-0001-01,x",
+        "sample,label / TCGA-ZZ-0001-01A,x",
+        "case_submitter_id,sample_submitter_id,label / TCGA-ZZ-0001,TCGA-ZZ-0001-01B,x",
+    ],
+)
+def test_a_tcga_slide_of_another_sample_type_takes_no_label(load, sheet):
+    cohort = load(sheet, "TCGA-ZZ-0001-01Z-00-DX1 TCGA-ZZ-0001-06Z-00-DX1 TCGA-ZZ-0001-11A-01-TS1")
+    assert labels(cohort) == {"TCGA-ZZ-0001-01Z-00-DX1": "x"}
+    assert [left.reason for left in cohort.exclusions] == ["slide with no row"] * 2
+
+
+def test_normal_tissue_takes_only_a_label_of_its_own(load):
+    tumour, normal = "TCGA-ZZ-0001-01Z-00-DX1", "TCGA-ZZ-0001-11A-01-TS1"
+    by_patient = load("bcr_patient_barcode,label / TCGA-ZZ-0001,x", f"{tumour} {normal}")
+    assert (labels(by_patient), by_patient.exclusions[0].name) == ({tumour: "x"}, normal)
+    assert labels(load(f"slide_id,label / {normal},y", normal)) == {normal: "y"}
+    assert labels(load("patient,sample,label / TCGA-ZZ-0001,TCGA-ZZ-0001-11,y", normal)) == {normal: "y"}
+
+
+def test_a_comment_is_the_header_only_if_no_other_row_is(load):
+    assert labels(load("#Patient Identifier,Label / #STRING,STRING / PATIENT_ID,LABEL / P1,x", "P1")) == {"P1": "x"}
+    assert load("#Patient Identifier,Label / #STRING,STRING / PATIENT_ID,LABEL / P1,x", "P1").exclusions == ()
+    assert labels(load("#slide_id,label / a,x", "a")) == {"a": "x"}
+
+
+@pytest.mark.parametrize(
+    "word", ["Not Available", "not_reported", "[Not Performed]", "Not Applicable", "'--", "Blank(s)", "not evaluated"]
+)
+def test_the_portals_words_for_a_blank_are_no_class(load, word):
+    assert labels(load(f"slide_id,label / a,x / b,{word} / c,not detected", "a b c")) == {"a": "x", "c": "not detected"}
+
+
+def test_a_models_class_is_never_a_blank(load):
+    assert labels(load("slide_id,label / a,- / b,–", "a b", Target(classes=("-", "+")))) == {"a": "-", "b": "-"}
+
+
+def test_a_patient_id_that_lost_its_zeros_gets_a_hint(load):
+    with pytest.raises(WsipipeError, match=r"did you mean 001\?"):
+        load("patient_id,label / 1,x", "001")
+
+
+def test_patients_that_a_spreadsheet_rounded_are_refused(load):
+    with pytest.raises(WsipipeError, match=r"row 2: case_id is '1.23457E\+11'.*rounded"):
+        load("slide_id,case_id,label / a,1.23457E+11,x / b,1.23457E+11,y", "a b")

@@ -26,6 +26,11 @@ def column(tmp_path, cells, read=with_covariates, name="x"):
         (["Male", "MALE ", "Male", "female", ""], ["Male", "Male", "Male", "female", None]),
         (["1", "2.0", "2", "3a"], ["1", "2", "2", "3a"]),
         (["+", "-", "?"], ["+", "-", None]),
+        (["++", "-", "+++"], ["++", "-", "+++"]),
+        (["0", "1+", "2+", "3+"], ["0", "1+", "2+", "3+"]),
+        (["<50", ">=50"], ["<50", ">=50"]),
+        (["5%", "12,5 %"], [5, 12.5]),
+        (["12345678901234567", "12345678901234568"], ["12345678901234567", "12345678901234568"]),
     ],
 )
 def test_cells_become_numbers_or_categories(tmp_path, cells, values):
@@ -41,6 +46,8 @@ def test_numbered_sites_are_categories_and_a_measurement_is_split_at_its_median(
     ("cells", "message"),
     [
         ([*range(40, 70), "90+"], r"row 32: x is '90\+'"),
+        ([5, 10, 20, "<5"], "row 5: x is '<5'"),
+        ([*range(10, 80, 10), "low"], "row 9: x is 'low'"),
         (["", "NA"], "blank for every"),
         ([f"a{n}" for n in range(201)], "limit"),
     ],
@@ -84,3 +91,7 @@ def test_a_sheet_of_patients_and_their_slides_says_so_and_both_remedies_work(tmp
     )
     cohort, _ = load(tmp_path, "\n".join(row for row in rows if ".tif" not in row), slides, stage, pool_patients=True)
     assert [len(bag.slide_ids) for bag in cohort.bags] == [2, 2]
+
+
+def test_long_codes_stay_apart_as_subgroups(tmp_path):
+    assert column(tmp_path, [10000001, 10000002], with_subgroups) == ["10000001", "10000002"]

@@ -1,7 +1,9 @@
+import re
 import shutil
 from pathlib import Path
 
 import h5py
+import numpy as np
 import pandas
 import pytest
 
@@ -46,8 +48,11 @@ def test_an_export_names_no_one_and_scores_as_its_source(clinical, options):
     wsipipe.import_features("outside/features", workspace="theirs")
     theirs = wsipipe.predict(model="release", labels="outside/clinical.csv", workspace="theirs")
     ours = wsipipe.predict(features="outside", labels="outside/clinical.csv")
-    assert theirs.predictions.equals(ours.predictions)
-    assert "does not know whom" in Path(theirs.lines[-1].removeprefix("Report: ")).read_text()
+    assert theirs.predictions.drop(columns="basis").equals(ours.predictions.drop(columns="basis"))
+    assert (set(theirs.predictions.basis), set(ours.predictions.basis)) == ({"unknown"}, {"new"})
+    assert "Held out" in str(ours) and "Held out" not in str(theirs)
+    report = Path(theirs.lines[-1].removeprefix("Report: ")).read_text()
+    assert "does not know whom" in report and not re.search("held.out", report, re.IGNORECASE)
     assert wsipipe.load_model("release").metrics.equals(source.metrics)
     card = Path("release/README.md").read_text()
     assert f"| All | {len(table) - 1} | 90 | 2 |" in card
@@ -97,3 +102,44 @@ def test_export_overwrites_nothing_and_an_export_is_no_cohort(clinical):
     for use in (lambda: wsipipe.compare("m", "release"), lambda: wsipipe.load_model("release").predictions):
         with pytest.raises(WsipipeError, match="exported model"):
             use()
+
+
+def test_beside_its_source_an_export_leaves_the_training_patients_out(clinical):
+    clinical()
+    wsipipe.export(to="release")
+    assert "Nothing is left to evaluate" in str(wsipipe.predict(model="release", features="CLAM", labels="labels.csv"))
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "obstacle"),
+    [
+        ({"site": lambda rows: rows.sex}, {"covariates": "site", "group_by": "patient"}, "covariate site names the"),
+        ({"site": lambda rows: rows.sex}, {"covariates": "sex", "group_by": "patient"}, "covariate sex names the"),
+        ({"site": lambda rows: rows.sex}, {"target": "site"}, "classes name the sites"),
+        ({"race": lambda rows: np.where(rows.case_id < "P0004", "b", "a")}, {"covariates": "race"}, r"'b' \(4 pat"),
+        ({"psa": lambda rows: rows.months[rows.case_id < "P0005"]}, {"covariates": "psa"}, "psa is known for so few"),
+        ({"months": lambda rows: rows.months[rows.case_id < "P0008"]}, {"folds": 4}, "4 folds for 8 patients"),
+        ({"months": lambda rows: rows.months[rows.case_id < "P0012"]}, {"repeats": 6}, "18 folds for 12 patients"),
+    ],
+)
+def test_a_model_that_would_tell_of_a_site_or_a_patient_is_not_exported(clinical, columns, options, obstacle):
+    pandas.read_csv("labels.csv").assign(**columns).to_csv("labels.csv", index=False)
+    clinical(**options | ({"target": "months", "task": "regression"} if "months" in columns else {}))
+    with pytest.raises(WsipipeError, match=obstacle):
+        wsipipe.export(to="release")
+    assert not Path("release").exists()
+
+
+@pytest.mark.parametrize("change", ["label", "slide", "features and slide"])
+def test_a_model_that_is_out_of_date_is_not_exported_from_anywhere(clinical, change):
+    folder = clinical().path
+    if change == "label":
+        Path("labels.csv").write_text(Path("labels.csv").read_text().replace("recurred", "cured", 1))
+    else:
+        wsipipe.remove(slide="P0001-a", features="CLAM" if "features" in change else None, yes=True)
+    for place in ({}, {"workspace": "elsewhere"}):
+        with pytest.raises(WsipipeError, match="is out of date"):
+            wsipipe.export(folder, to="release", **place)
+    wsipipe.import_features("features")
+    clinical()
+    assert wsipipe.export(to="release").path.is_dir()

@@ -5,11 +5,13 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 
 import wsipipe
 from tests.conftest import QUICK_TRAINING
 from tests.outputs import arrays, table
 from wsipipe import SlideError, WsipipeError
+from wsipipe.cli.main import main
 from wsipipe.workspace.bag_files import BagFiles
 from wsipipe.workspace.features import FeatureSet
 
@@ -236,3 +238,57 @@ def test_tridents_pt_files_of_numpy_arrays_import_and_other_objects_do_not(here)
     outcome = wsipipe.import_features("in")
     assert (len(outcome.done), list(outcome.failed)) == (6, ["objects"])
     assert arrays(outcome.path / "s2.h5")["features"].tolist() == [[3] * 4] * 5
+
+
+def encoded_by(typical, folder, names):
+    """Bags whose features lie around an encoder's typical ones."""
+    rng = np.random.default_rng(len(folder))
+    for name in names:
+        write_h5(f"{folder}/{name}.h5", features=typical + 0.3 * rng.normal(size=256) + rng.normal(size=(20, 256)))
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+def test_a_folder_of_another_encoder_never_joins_and_one_of_another_hospital_does(here, at_once):
+    first, second, stain = np.random.default_rng(0).normal(size=(3, 256))
+    encoded_by(first, "in/bern", "abcde")
+    encoded_by(first + stain, "in/geneva", "fgh")
+    encoded_by(second, "in/uni", "ij")
+    for folder in ["in"] if at_once else ["in/bern", "in/geneva", "in/uni"]:
+        outcome = wsipipe.import_features(folder)
+    assert list(wsipipe.open_features()) == list("abcdefgh") and "--encoder NAME" in outcome.failed["i"]
+    assert wsipipe.import_features("in/uni", encoder="uni").done == ["i", "j"]
+
+
+def test_a_folder_may_be_extracted_again_with_another_encoder_but_not_half_of_it(here):
+    first, second = np.random.default_rng(0).normal(size=(2, 256))
+    for typical, names, failures in ((first, "abcdef", 0), (second, "ab", 2), (second, "abcdef", 0)):
+        encoded_by(typical, "in", names)
+        assert len(wsipipe.import_features("in").failed) == failures
+
+
+@pytest.mark.parametrize("content", [np.full((6, 8), np.nan), np.ones((6, 7)), None])
+def test_features_do_not_outlive_a_source_that_has_gone_bad(trained, content):
+    before = Path("A/a.h5").read_bytes()
+    Path("A/a.h5").write_bytes(before[:99]) if content is None else write_h5("A/a.h5", features=content)
+    assert list(wsipipe.import_features("A").failed) == ["a"] and "a" in wsipipe.open_features().missing
+    assert "7 done, 1 failed" in str(wsipipe.status()) and list(trained.glob(".replaced/a-*.h5"))
+    Path("A/a.h5").write_bytes(before)
+    wsipipe.import_features("A")
+    assert len(wsipipe.train(folds=2).reused) == 8
+
+
+def test_an_import_that_fails_whole_is_brief_and_names_no_next_step(here):
+    for number in range(80):
+        write_h5(f"in/s{number:02}.h5", features=np.ones((0, 8)))
+    output = CliRunner().invoke(main, ["import", "in"]).output
+    assert "and 40 more\nNothing could be imported" in output and "Next" not in output
+
+
+@pytest.mark.parametrize("microns", [112, 448])
+def test_stamp_1_states_its_patch_size_beside_its_files(here, microns):
+    cells = np.indices((2, 2)).reshape(2, -1).T
+    write_h5("in/a.h5", feats=np.eye(4, dtype=np.float16), coords=cells * 224)
+    Path("in/info.json").write_text(f'{{"extractor": "STAMP-extract-1.1.1", "microns": {microns}}}')
+    np.testing.assert_allclose(arrays(wsipipe.import_features("in").path / "a.h5")["coords_um"], cells * microns)
+    Path("in/info.json").write_text("{")
+    assert "info.json does not give" in wsipipe.import_features("in").failed["a"]

@@ -1,22 +1,16 @@
-"""Manifests, pilots and removal."""
+"""Manifests and pilots."""
 
 import shutil
 from pathlib import Path
 
 import pytest
 import shapely
-from click.testing import CliRunner
 
 import wsipipe
 from tests.conftest import QUICK_TRAINING
 from tests.made_slides import section, write_slide
 from tests.outputs import arrays, table
 from wsipipe import UsageError, WsipipeError
-from wsipipe.cli.main import main
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def test_an_archive_of_namesakes_goes_through_every_command(study, encoder):
@@ -86,44 +80,3 @@ def test_a_pilot_has_its_own_recipe_which_new_slides_follow_and_can_still_draw_a
     write_slide(Path("new.svs"), section(seed=50))
     drawn = wsipipe.heatmap("new.svs", model="p", weights=encoder["weights"], overlap=0, picture_px=400).path
     assert len(arrays(features / "new.h5")["coords"]) == 5 < len(arrays(drawn / "new.h5")["coords"])
-
-
-@pytest.mark.parametrize(("answer", "status"), [("n\n", 1), ("", 1), ("y\n", 0)])
-def test_remove_lists_what_depends_on_it_and_asks(study, answer, status):
-    before = snapshot(study.out)
-    result = CliRunner().invoke(main, ["remove", "--features", "test_resnet"], input=answer)
-    assert (
-        result.exit_code == status and "Models trained on these features" in result.output and "abmil" in result.output
-    )
-    assert (snapshot(study.out) == before) == bool(status) == study.features.exists()
-
-
-def test_a_removed_slide_leaves_no_result_and_no_row_and_its_file_stays(study):
-    wsipipe.tile("slides", export_patches=True)
-    predictions = wsipipe.predict("slides").path
-    wsipipe.heatmap(["slides/s01.svs", "slides/s03.svs"], picture_px=400)
-    going = ("s01", "heatmaps/abmil/index.html", ".glimpses")
-    sources = snapshot("slides")
-    others = [path for path in snapshot(study.out) if not any(part in str(path) for part in going)]
-    with pytest.raises(WsipipeError, match=r"no slide 's0l'.*nothing was removed"):
-        wsipipe.remove(slide=["s03", "s0l"], yes=True)
-    outcome = wsipipe.remove(slide="s01.svs", yes=True)
-    assert outcome.done == ["s01"] and "abmil" in outcome.lines[-1]
-    assert sorted(snapshot(study.out)) == sorted(others) and snapshot("slides") == sources
-    assert len(table(predictions)) == 11 and "s01" not in next(study.out.glob("tiles/*/index.html")).read_text()
-    assert len(wsipipe.train(**QUICK_TRAINING).done) == 11
-
-
-def test_a_removed_model_takes_its_results_and_comparisons_along(study):
-    wsipipe.predict("slides/s01.svs")
-    assert "abmil" in wsipipe.train(model="mean", folds=3).model.comparisons.index
-    assert "Reports that lose their comparison with it: mean" in wsipipe.remove(model="abmil", yes=True).lines
-    assert not list(study.out.rglob("abmil*")) and wsipipe.load_model().comparisons.empty
-
-
-def test_a_source_file_inside_the_workspace_stops_a_removal(study):
-    sheet = Path(shutil.copy("labels.csv", study.features))
-    wsipipe.train(labels=sheet, model="linear", folds=3)
-    with pytest.raises(WsipipeError, match=r"labels\.csv is one of your own files"):
-        wsipipe.remove(features="test_resnet", yes=True)
-    assert sheet.exists()

@@ -1,5 +1,6 @@
 """Joins a label sheet and the known slides into a cohort."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from wsipipe.cohort.cells import is_missing, text_key
 from wsipipe.cohort.groups import link
 from wsipipe.cohort.ids import id_key, is_tcga_normal, tcga_patient, tcga_site
 from wsipipe.cohort.matching import NO_SLIDE, match_rows, names_its_sample, patient_in_cell, patient_rows
-from wsipipe.cohort.patient_checks import require_unique_case_ids
+from wsipipe.cohort.patient_checks import check_patients_across_sites
 from wsipipe.cohort.sheets import Sheet, read_sheet
 from wsipipe.cohort.targets import blank_rows, read_target, target_columns
 from wsipipe.errors import WsipipeError
@@ -23,6 +24,7 @@ BLANK_LABEL = "blank label"
 NO_FEATURES = "labelled slide without features"
 TRAINED_ON = "the model was trained on this slide or patient"
 NORMAL_SAMPLE = "normal tissue by its TCGA barcode, which only a row of its own can label"
+_ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?E\+\d\d", re.IGNORECASE)
 
 
 class Patient(NamedTuple):
@@ -73,9 +75,8 @@ def load_cohort(
         raise _nothing_left(sheet, exclusions)
 
     target, bags = _slide_bags(sheet, target, labelled, fingerprints, cases)
-    require_unique_case_ids(sheet, ((bag.case_id, bag.site) for bag in bags if not bag.case_is_assumed))
     contents = _contents(bags, cores or {})
-    notes = _notes(sheet, bags, contents, cores or {})
+    notes = [*_notes(sheet, bags, contents, cores or {}), *check_patients_across_sites(sheet, bags)]
     groups = link([_identities(bag, contents[bag.name]) for bag in bags])
     bags = [replace(bag, group=group) for bag, group in zip(bags, groups, strict=True)]
     seen = {bag.group for bag in bags if bag.name in trained_on}
@@ -106,6 +107,12 @@ def read_patients(sheet: Sheet, slide_ids: Collection[str]) -> dict[str, Patient
 
 def _cases_of_rows(sheet: Sheet, rows_by_slide: dict[str, list[int]]) -> list[str | None]:
     cases, slides = sheet.column("case_id"), sheet.column("slide_id")
+    for row in (row for row, cell in enumerate(cases) if _ROUNDED_NUMBER.fullmatch(cell)):
+        raise sheet.error(
+            row,
+            f"case_id is {cases[row]!r}, a long number that a spreadsheet has rounded, so that patients can no longer "
+            "be told apart. Export the sheet again with that column as text.",
+        )
     for slide_id, of_patient in patient_rows(sheet, rows_by_slide).items():
         for row in rows_by_slide[slide_id]:
             cases[row] = patient_in_cell(slides[of_patient])

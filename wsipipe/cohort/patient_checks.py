@@ -74,27 +74,52 @@ def _patients_among(by_stem: dict[str, list[tuple[LabelledBag, str]]]) -> list[l
     return [[bag for bag, _ in own] for stem, own in shared.items() if is_patient(stem)]
 
 
-def require_unique_case_ids(
-    sheet: Sheet, patients: Iterable[tuple[str, str | None]], trained: Collection[tuple[str, str | None]] = ()
-) -> None:
-    """Refuse hospitals that seem each to have numbered their own patients. Each pair is a case_id and its site.
+def check_patients_across_sites(sheet: Sheet, bags: Sequence[LabelledBag]) -> list[str]:
+    """Refuse a sheet whose hospitals seem each to have numbered their own patients. Return a note on any others."""
+    by_case = defaultdict(list)
+    for bag in bags:
+        if bag.site and not (bag.case_is_assumed or tcga_patient(bag.case_id)):
+            by_case[bag.case_id].append(bag)
+    at_several = {case_id: own for case_id, own in by_case.items() if len({bag.site for bag in own}) > 1}
+    # Different people would not all have the same label.
+    labels_agree = all(len({(bag.value, bag.event) for bag in own}) == 1 for own in at_several.values())
+    patients = [(case_id, bag.site) for case_id, own in by_case.items() for bag in own]
+    require_unique_case_ids(sheet, patients, may_be_same_people=labels_agree)
+    note = (
+        f"The slides of {counted(len(at_several), 'case_id')}, such as {min(at_several, default='')}, are from several "
+        "sites, and count as one patient's. If they are different people's, put the site into the case_id."
+    )
+    return [note] if at_several else []
 
-    `trained` are a model's patients. A few ids at two sites, other than bare numbers, are taken for referrals.
+
+def require_unique_case_ids(
+    sheet: Sheet,
+    patients: Iterable[tuple[str, str | None]],
+    trained: Collection[tuple[str, str | None]] | None = None,
+    *,
+    may_be_same_people: bool = False,
+) -> None:
+    """Refuse case ids that two sites share, if they are bare numbers or too many to be referrals.
+
+    Each pair is a case_id and its site, and `trained` are a model's patients. Given those, only their ids are checked.
     """
-    known = {(text_key(case_id), site) for case_id, site in trained if site}
+    known = {(text_key(case_id), site) for case_id, site in trained or () if site}
     given = {(text_key(case_id), site) for case_id, site in patients if site and not tcga_patient(case_id)}
     sites_of_case: dict[str, dict[str, str]] = defaultdict(dict)
     for case_id, site in sorted(known | given):
         sites_of_case[case_id][text_key(site)] = site
     sizes = Counter(site for sites in sites_of_case.values() for site in sites)
-    at_several = sorted({case_id for case_id, _ in given - known if len(sites_of_case[case_id]) > 1})
+    in_question = {case_id for case_id, _ in given - known}
+    if trained is not None:
+        in_question &= {case_id for case_id, _ in known}
+    at_several = sorted(case_id for case_id in in_question if len(sites_of_case[case_id]) > 1)
     shared = Counter(site for case_id in at_several for site in sites_of_case[case_id])
 
     def is_doubtful(case_id: str) -> bool:
         is_common = any(
             shared[site] >= max(_FEW_SHARED, _MOST_REFERRED_SHARE * sizes[site]) for site in sites_of_case[case_id]
         )
-        return is_common or bool(_SERIAL_NUMBER.fullmatch(case_id))
+        return (is_common and not may_be_same_people) or bool(_SERIAL_NUMBER.fullmatch(case_id))
 
     if doubtful := list(filter(is_doubtful, at_several)):
         case_id = doubtful[0]

@@ -129,7 +129,7 @@ def read_sheet(
     *,
     likely_headings: Mapping[str, str] | None = None,
     remedy: str = "name the right one with --target (for survival: --time)",
-    max_mb: int = MAX_FILE_MB,
+    max_mb: int | None = None,
 ) -> Sheet:
     """The table whose header has all of `columns` and at least one of `ids`, if any are named.
 
@@ -138,7 +138,7 @@ def read_sheet(
     wanted = _Wanted([*(headings or {}), *columns], ids, headings or {}, likely_headings or {}, remedy)
     if isinstance(source, FrameSheet):
         return _from_frame(source, wanted)
-    path, content = source, _read_bytes(source, max_mb)
+    path, content = source, _read_bytes(source, max_mb or MAX_FILE_MB)
     is_workbook = content.startswith(_WORKBOOK_SIGNATURES)
     try:
         tables, encoding = (_worksheets(content), "utf-8") if is_workbook else _text_tables(path, content)

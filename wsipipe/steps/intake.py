@@ -18,7 +18,7 @@ from wsipipe.settings import PathLike, ScoreSettings, TileSettings
 from wsipipe.slides.discovery import FoundSlide, find_slides, listed_slide
 from wsipipe.slides.fingerprint import Stamp, fingerprint, stamp
 from wsipipe.steps.annotation_files import AnnotationFolder
-from wsipipe.steps.context import existing
+from wsipipe.steps.context import existing, given_sheet
 from wsipipe.user_files import Watchdog, regular_file_status
 from wsipipe.workspace.batch import for_each_slide
 from wsipipe.workspace.files import write_bytes
@@ -52,13 +52,13 @@ class Intake:
         if settings.mpp_sheet:
             from wsipipe.cohort.slide_mpp import read_slide_mpp
 
-            self._sheet_mpps = read_slide_mpp(existing(settings.mpp_sheet, "--mpp-sheet"))
+            self._sheet_mpps = read_slide_mpp(given_sheet(settings.mpp_sheet, "--mpp-sheet"))
         self._manifest: Manifest | None = None
         self._given_ids = GivenIds(workspace)
         if settings.manifest:
             from wsipipe.cohort.manifest import read_manifest
 
-            self._manifest = read_manifest(existing(settings.manifest, "--manifest"))
+            self._manifest = read_manifest(given_sheet(settings.manifest, "--manifest"))
         self._listed_mpps = self._manifest.mpps if self._manifest else None
         self._listed_regions = self._manifest.regions if self._manifest else None
         self._gives_mpps = bool(settings.mpp_sheet) or self._listed_mpps is not None

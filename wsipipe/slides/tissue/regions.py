@@ -20,13 +20,18 @@ if TYPE_CHECKING:
     from wsipipe.slides.tissue.shapes import Annotation
 
 
+def restricts_tissue(area: Annotation) -> bool:
+    """Whether only what lies inside such areas is kept. The others correct the mask, or are left out of it."""
+    return not (is_tissue(area.label) or is_excluded(area.label))
+
+
 def apply_regions(
     mask: np.ndarray, annotations: Sequence[Annotation], origin_px: tuple[int, int], downsample: float
 ) -> np.ndarray:
     """Replace the mask by `Tissue` areas, restrict it to other areas, and remove excluded ones."""
     tissue = [area for area in annotations if is_tissue(area.label)]
     excluded = [area for area in annotations if is_excluded(area.label)]
-    others = [area for area in annotations if not (is_tissue(area.label) or is_excluded(area.label))]
+    others = list(filter(restricts_tissue, annotations))
 
     def inside(areas: list[Annotation]) -> np.ndarray:
         return _rasterise([area.geometry for area in areas], mask.shape, origin_px, downsample)

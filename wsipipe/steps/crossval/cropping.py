@@ -31,9 +31,10 @@ def require_cut_alike(space: Workspace, cohort: Cohort, regions: Mapping[str, st
 def _cuts_down(space: Workspace, regions: str) -> bool:
     """A file that only corrects the mask, or leaves out artefacts, does not."""
     from wsipipe.slides.tissue.annotations import read_annotations  # shapely is slow to import
-    from wsipipe.slides.tissue.regions import by_role
+    from wsipipe.slides.tissue.regions import restricts_tissue
 
     with suppress(SlideError):
-        _, _, kept_areas = by_role(read_annotations(space.regions_folder / as_system(regions), (0, 0)))
-        return bool(kept_areas)
+        # Only the areas' classes matter here, so they need not be placed on the slide.
+        areas = read_annotations(space.regions_folder / as_system(regions), (0, 0), lambda points_nm: points_nm / 1000)
+        return any(map(restricts_tissue, areas))
     return True

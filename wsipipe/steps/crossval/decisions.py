@@ -28,7 +28,7 @@ class FoldDecisions:
 
     @cached_property
     def _inner_test_sets(self) -> list[np.ndarray]:
-        if test_sets := inner_test_sets(self._cohort, self._fold, by_site=self._study.plan.grouped_by == "site"):
+        if test_sets := inner_test_sets(self._cohort, self._fold, self._study.plan.grouped_by == "site"):
             return test_sets
         raise TooFewPatientsError(
             f"{self._cohort.sheet}: --covariates and --specificity cross-validate within each fold's training "
