@@ -24,6 +24,11 @@ def gpus(monkeypatch):
         yield stand_in
 
 
+def fit_briefly(variant, device):
+    bags, labels = lesion_cohort(12, 40)
+    return fit_first(store_of(bags, device), labels, 12, settings(variant, epochs=1, min_steps=2))
+
+
 def test_the_stand_in_keeps_cudas_rules(gpus):
     there, here = torch.ones(3, device="cuda"), torch.ones(3)
     assert (there[1:] * 2 + torch.tensor(1.0)).device == there[torch.tensor([0])].device == GPU
@@ -101,3 +106,23 @@ def test_detectors_are_fitted_and_the_network_scores_the_same_on_a_cpu(gpus):
     assert network.detectors.count
     on_gpu = outputs(network, bags[:4])
     np.testing.assert_allclose(outputs(network.cpu(), bags[:4]), on_gpu, atol=1e-4)
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "python_native"), reason="this torch compiles no kernels of its own")
+@pytest.mark.parametrize(
+    "use_gpu",
+    [
+        lambda: wsipipe.load_encoder(torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten()), gpu=True),
+        lambda: fit_briefly("abmil", GPU),
+    ],
+    ids=["a command", "fit"],
+)
+def test_no_product_on_a_gpu_needs_a_compiler_even_where_torch_was_imported_first(gpus, use_gpu):
+    def is_overridden():
+        return "CUDA (inactive)" in torch._C._dispatch_dump("aten::bmm")
+
+    torch.backends.python_native.enable_dispatch_keys("CUDA")
+    if not is_overridden():
+        pytest.skip("Triton is not installed")
+    use_gpu()
+    assert not is_overridden()

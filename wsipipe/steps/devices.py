@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from wsipipe.errors import WsipipeError
+from wsipipe.hardware import use_prebuilt_kernels
 from wsipipe.resources import cpu_allowance
 
 DRIVER_FILE = Path("/proc/driver/nvidia/version")
@@ -77,6 +78,7 @@ def find_devices(gpu: bool) -> list[torch.device]:
         devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
         for device in devices:
             _require_kernels(device)
+            use_prebuilt_kernels(device)
     return devices
 
 

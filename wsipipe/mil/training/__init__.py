@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from wsipipe.hardware import use_prebuilt_kernels
 from wsipipe.mil.bags import BagStore
 from wsipipe.mil.config import Hyperparameters
 from wsipipe.mil.memory import SAMPLE_PATCHES
@@ -61,6 +62,7 @@ def fit(
         outputs=class_count if task in CLASS_TASKS else 1,
         on_epoch=on_epoch,
     )
+    use_prebuilt_kernels(store.device)
     with seeded(seed, store.device):
         network = Network(hp, store.width, context.outputs, projection, aggregator).to(store.device)
         network = _train(network, context, hp)
