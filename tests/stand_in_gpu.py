@@ -24,6 +24,8 @@ _MAY_MIX = {
     "__set__",
     "__deepcopy__",
 }
+# On a GPU they add in any order, unless torch is told not to. The gradients of indexing and attention do too.
+_UNORDERED = {"index_add", "index_add_", "scatter_add", "scatter_add_", "cumsum", "grad"}
 _FACTS = {Tensor.device: lambda at: at, Tensor.is_cuda: lambda at: at != CPU, Tensor.is_cpu: lambda at: at == CPU}
 
 
@@ -34,6 +36,8 @@ class StandIn:
         self.count, self.thread, self.storages = count, threading.local(), weakref.WeakKeyDictionary()
         # Each device that a thread has computed on, with the one that the thread was bound to
         self.uses = set()
+        # The operations whose results would differ from run to run
+        self.unrepeatable = set()
 
     @property
     def current(self):
@@ -93,6 +97,11 @@ class StandIn:
             return function(*arguments, **options)
         if options.get("generator") or (name == "interpolate" and tensors[0].dtype == torch.uint8):
             raise RuntimeError(f"{name} cannot take these arguments on a GPU")
+        mode = torch.get_deterministic_debug_mode()
+        if name == "histc" and mode == 2:
+            raise RuntimeError("_histc_cuda does not have a deterministic implementation, but you set the flag")
+        if name in _UNORDERED and mode < (2 if name == "grad" else 1):
+            self.unrepeatable.add(name)
         if name == "linear":
             self.uses.add((place.index, self.current))
         return self.put(function(*arguments, **options), place)

@@ -12,8 +12,9 @@ from tests.made_bags import SMALL, VARIANTS, fit_first, lesion_cohort, outputs, 
 from tests.made_slides import textured
 from tests.outputs import arrays, cosines, table
 from tests.stand_in_gpu import stand_in_gpus
-from wsipipe.mil.config import MODELS
+from wsipipe.mil.config import MODELS, resolve
 from wsipipe.mil.explain import explain
+from wsipipe.mil.training import fit
 
 GPU = torch.device("cuda:0")
 
@@ -33,6 +34,8 @@ def test_the_stand_in_keeps_cudas_rules(gpus):
     there, here = torch.ones(3, device="cuda"), torch.ones(3)
     assert (there[1:] * 2 + torch.tensor(1.0)).device == there[torch.tensor([0])].device == GPU
     assert there.cpu().numpy().sum() == 3
+    torch.autograd.grad(there.requires_grad_().cumsum(0).sum(), there)
+    assert gpus.unrepeatable == {"cumsum", "grad"}
     mistakes = (
         lambda: there + here,
         lambda: torch.cat([there, there.to("cuda:1")]),
@@ -86,7 +89,7 @@ def targets_for(task, labels):
 
 @pytest.mark.parametrize("recipe", ["default", "paper"])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_every_variant_trains_and_explains(gpus, variant, recipe):
+def test_every_variant_trains_and_explains_with_kernels_that_repeat(gpus, variant, recipe):
     tasks = ["classification"] if "clam" in variant else ["classification", "regression", "survival"]
     task, (bags, labels) = (
         tasks[list(VARIANTS).index(variant) % len(tasks)],
@@ -96,6 +99,7 @@ def test_every_variant_trains_and_explains(gpus, variant, recipe):
     network = fit_first(store_of(bags, GPU), targets_for(task, labels), 12, hp, task).network
     assert {tensor.device for tensor in network.state_dict().values()} == {GPU}
     assert np.isfinite(explain(network, torch.from_numpy(bags[0])).evidence).all()
+    assert not gpus.unrepeatable and not torch.are_deterministic_algorithms_enabled()
 
 
 def test_detectors_are_fitted_and_the_network_scores_the_same_on_a_cpu(gpus):
@@ -103,7 +107,7 @@ def test_detectors_are_fitted_and_the_network_scores_the_same_on_a_cpu(gpus):
     network = fit_first(
         store_of(bags, GPU), labels, 72, settings("mhim", epochs=1, min_steps=5, kept_patches=128)
     ).network
-    assert network.detectors.count
+    assert network.detectors.count and not gpus.unrepeatable
     on_gpu = outputs(network, bags[:4])
     np.testing.assert_allclose(outputs(network.cpu(), bags[:4]), on_gpu, atol=1e-4)
 
@@ -126,3 +130,24 @@ def test_no_product_on_a_gpu_needs_a_compiler_even_where_torch_was_imported_firs
         pytest.skip("Triton is not installed")
     use_gpu()
     assert not is_overridden()
+
+
+class Histogram(torch.nn.Linear):
+    def forward(self, features):
+        return super().forward(features.histc(self.in_features, -3, 3) / features.numel())
+
+
+def test_an_own_aggregator_with_no_deterministic_kernel_still_trains_and_is_named(gpus, caplog):
+    (bags, labels), hp = lesion_cohort(12, 40), resolve("custom", "default", {"epochs": 2, "min_steps": 0})
+    options = {"task": "classification", "class_count": 2, "hp": hp, "seed": 0, "aggregator": Histogram}
+    on_cpu, on_gpu = (fit(store_of(bags, at), labels, range(10), [10, 11], **options) for at in ("cpu", GPU))
+    assert on_gpu.history == on_cpu.history
+    assert caplog.text.count("_histc_cuda is not deterministic") == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_seed_repeats_a_model_on_a_real_gpu(variant, caplog):
+    first, second = (fit_briefly(variant, GPU).network.state_dict() for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert "not deterministic" not in caplog.text

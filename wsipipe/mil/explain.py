@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wsipipe.mil.networks.network import Network
+from wsipipe.mil.networks.network import Answer, Network
+from wsipipe.mil.seeding import deterministic_kernels
 
 
 class Explanation(NamedTuple):
@@ -20,13 +21,13 @@ class Explanation(NamedTuple):
 @torch.inference_mode()
 def predict(network: Network, features: Tensor) -> np.ndarray:
     """Return exactly `explain(network, features).output`, without the maps."""
-    return _in_target_units(network, network.answer(features.to(network.centre.device)).output).cpu().numpy()
+    return _in_target_units(network, _answer(network, features).output).cpu().numpy()
 
 
 @torch.inference_mode()
 def explain(network: Network, features: Tensor) -> Explanation:
     """Score a whole bag [N, D], in float32 on the network's device."""
-    answer = network.answer(features.to(network.centre.device))
+    answer = _answer(network, features)
     output, own_outputs = _in_target_units(network, answer.output), answer.evidence()
     evidence = (
         _log_odds(_in_target_units(network, own_outputs)) if network.outputs > 1 else own_outputs * network.spread
@@ -35,6 +36,12 @@ def explain(network: Network, features: Tensor) -> Explanation:
     # Where each class has its own map, the predicted class's is the one that decided.
     attention = maps[:, int(output.argmax())].contiguous()
     return Explanation(output.cpu().numpy(), attention.cpu().numpy(), evidence.cpu().numpy())
+
+
+def _answer(network: Network, features: Tensor) -> Answer:
+    device = network.centre.device
+    with deterministic_kernels(device, strict=False):  # TransMIL picks its patches by a cumulative sum
+        return network.answer(features.to(device))
 
 
 def _in_target_units(network: Network, outputs: Tensor) -> Tensor:

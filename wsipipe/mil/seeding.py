@@ -1,9 +1,12 @@
-"""Random numbers that repeat, and leave the caller's alone."""
+"""Random numbers and sums that repeat. The caller's generators and flags are left alone."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+
+_WARN, _RAISE = 1, 2  # what torch does about an operation that has no deterministic kernel
 
 
 @contextmanager
@@ -16,3 +19,22 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
             with torch.cuda.device(device):
                 torch.cuda.manual_seed(seed)
         yield
+
+
+@contextmanager
+def deterministic_kernels(device: torch.device, *, strict: bool) -> Iterator[None]:
+    """Have a GPU add in a fixed order, as a CPU does anyway. Attention's gradient repeats only when `strict`."""
+    if device.type != "cuda":
+        yield
+        return
+    memory: Any = torch.utils.deterministic
+    cudnn, callers_mode = torch.backends.cudnn, torch.get_deterministic_debug_mode()
+    callers_flags = cudnn.benchmark, memory.fill_uninitialized_memory
+    # `use_deterministic_algorithms` would also import the compiler, which is slow.
+    torch.set_deterministic_debug_mode(max(callers_mode, _RAISE if strict else _WARN))
+    cudnn.benchmark = memory.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(callers_mode)
+        cudnn.benchmark, memory.fill_uninitialized_memory = callers_flags

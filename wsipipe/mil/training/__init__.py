@@ -1,5 +1,6 @@
 """`fit`: from training bags to a finished network."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from wsipipe.mil.memory import SAMPLE_PATCHES
 from wsipipe.mil.networks.custom import CustomAggregator
 from wsipipe.mil.networks.network import Network, Projection
 from wsipipe.mil.options import SampledOptions, TwoStageMhimOptions
-from wsipipe.mil.seeding import seeded
+from wsipipe.mil.seeding import deterministic_kernels, seeded
 from wsipipe.mil.training.context import FitContext
 from wsipipe.mil.training.detection import guided_pool
 from wsipipe.mil.training.mhim import train_in_two_stages
@@ -22,6 +23,8 @@ from wsipipe.mil.training.sampled import SampledTrainer
 from wsipipe.mil.training.whole_bags import WholeBagTrainer
 from wsipipe.results import CLASS_TASKS, EpochRecord, Task
 from wsipipe.settings import AggregatorClass
+
+log = logging.getLogger(__name__)
 
 
 class Fitted(NamedTuple):
@@ -62,13 +65,26 @@ def fit(
         outputs=class_count if task in CLASS_TASKS else 1,
         on_epoch=on_epoch,
     )
-    use_prebuilt_kernels(store.device)
-    with seeded(seed, store.device):
+
+    @seeded(seed, store.device)
+    def build_and_train() -> Fitted:
+        context.history.clear()
         network = Network(hp, store.width, context.outputs, projection, aggregator).to(store.device)
         network = _train(network, context, hp)
         if isinstance(network.aggregator, CustomAggregator):
             network.aggregator.probe_output = network.aggregator.probe()
         return Fitted(network.eval(), context.history)
+
+    use_prebuilt_kernels(store.device)
+    try:
+        with deterministic_kernels(store.device, strict=True):
+            return build_and_train()
+    except RuntimeError as error:
+        operation, is_refusal, _ = str(error).partition(" does not have a deterministic implementation")
+        if not is_refusal:
+            raise
+    log.warning("On a GPU, %s is not deterministic, so the same seed may give another model.", operation)
+    return build_and_train()
 
 
 def _train(network: Network, context: FitContext, hp: Hyperparameters) -> Network:
