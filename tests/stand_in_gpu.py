@@ -1,9 +1,11 @@
 """Stand-in GPUs. Their tensors hold CPU data, call themselves `cuda:N`, and obey CUDA's rules on mixing devices.
 
-They prove only where tensors lie. No CUDA kernel, stream or allocator runs, and nothing is timed.
+They prove where tensors lie, and which calls are made. No CUDA kernel, stream or allocator runs, and nothing is timed.
 """
 
+import collections
 import contextlib
+import functools
 import threading
 import weakref
 
@@ -36,6 +38,10 @@ class StandIn:
         self.count, self.thread, self.storages = count, threading.local(), weakref.WeakKeyDictionary()
         # Each device that a thread has computed on, with the one that the thread was bound to
         self.uses = set()
+        # The threads that have computed on each device, and the shapes of the patches that were sent to any
+        self.threads, self.uploads = collections.defaultdict(set), []
+        # Copies to the host: those that were waited for by spinning, and those that no event has yet waited for
+        self.spinning_copies, self.unfinished_copies = 0, {}
         # The operations whose results would differ from run to run
         self.unrepeatable = set()
 
@@ -69,7 +75,16 @@ class StandIn:
         if there.type == "meta":
             return tensor.to(there)
         moved = tensor.to(*arguments, **options) if arguments or options else tensor
-        return self.put(moved.clone() if there != here else moved, there)
+        if there == here:
+            return self.put(moved, there)
+        copy = moved.clone()
+        if there != CPU and tensor.dtype == torch.uint8:
+            self.uploads.append(tensor.shape)
+        elif there == CPU and options.get("non_blocking"):  # it holds rubbish until it has been waited for
+            self.unfinished_copies.setdefault(threading.get_ident(), []).append((copy.zero_(), moved))
+        elif there == CPU:
+            self.spinning_copies += 1
+        return self.put(copy, there)
 
     def run(self, function, arguments, options):
         name = getattr(function, "__name__", "")
@@ -104,7 +119,21 @@ class StandIn:
             self.unrepeatable.add(name)
         if name == "linear":
             self.uses.add((place.index, self.current))
+            self.threads[place].add(threading.current_thread())
         return self.put(function(*arguments, **options), place)
+
+
+class _Event:
+    def __init__(self, stand_in, blocking=False):
+        self._stand_in, self._blocking, self._copies = stand_in, blocking, []
+
+    def record(self):
+        self._copies = self._stand_in.unfinished_copies.pop(threading.get_ident(), [])
+
+    def synchronize(self):
+        self._stand_in.spinning_copies += not self._blocking
+        for copy, source in self._copies:
+            copy.copy_(source)
 
 
 class _Mode(TorchFunctionMode):
@@ -126,6 +155,7 @@ def stand_in_gpus(monkeypatch, count=1):
     }  # fmt: skip
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(torch.cuda, "Event", functools.partial(_Event, gpus))
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: setattr(gpus.thread, "index", device.index))
     monkeypatch.setattr(
         torch.autocast, "__init__", lambda self, _, *rest, **named: start_autocast(self, "cpu", *rest, **named)

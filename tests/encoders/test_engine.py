@@ -82,17 +82,29 @@ def test_batches_have_one_shape_and_span_slides_of_any_patch_size(device):
             np.testing.assert_allclose(features, plain_features(backbone, piece), atol=0.01)
 
 
-def test_running_out_of_memory_halves_the_batch(device):
+NO_ENGINE = "FIND was unable to find an engine to execute this computation"
+OUT_OF_MEMORY = [
+    "CUDA error: out of memory",
+    "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+    "cuDNN error: CUDNN_STATUS_NOT_INITIALIZED",
+    NO_ENGINE,
+]
+
+
+@pytest.mark.usefixtures("any_cpu_has_bfloat16")
+@pytest.mark.parametrize("message", [None, *OUT_OF_MEMORY])
+def test_running_out_of_memory_halves_the_batch_and_keeps_the_precision(device, message):
     room = {"patches": 8}
 
     def forward(images):
         if len(images) > room["patches"]:
-            raise torch.OutOfMemoryError
+            raise RuntimeError(message) if message else torch.OutOfMemoryError
         return images.mean((2, 3))
 
-    engine = Engine(backbone := stub(forward), device, "float32", 64)
+    engine = Engine(backbone := stub(forward), device, "auto", 32)
     tune(engine, PATCHES)
-    assert engine.batch_size == 8
+    assert engine.batch_size == 8 and engine.setting != "float32"
     room["patches"] = 3  # another job takes memory during the run
     features = engine.encode([PATCHES])
     assert engine.batch_size == 2
@@ -130,6 +142,28 @@ def test_a_patch_that_overflows_in_half_precision_is_computed_again(device):
     tune(engine, PATCHES[:2])
     assert engine.setting != "float32"
     np.testing.assert_allclose(engine.encode([PATCHES]), plain_features(backbone, PATCHES), atol=0.01)
+
+
+@pytest.mark.usefixtures("any_cpu_has_bfloat16")
+def test_a_precision_that_has_no_kernel_steps_down_with_the_whole_batch(device):
+    def forward(images):
+        if in_half_precision(images):
+            raise RuntimeError(NO_ENGINE)
+        return images.mean((2, 3))
+
+    tune(engine := Engine(stub(forward), device, "auto", 4), PATCHES)
+    assert (engine.setting, engine.batch_size) == ("float32", 4)
+
+
+@pytest.mark.usefixtures("any_cpu_has_bfloat16")
+def test_a_batch_that_shrinks_below_the_checked_patches_keeps_its_precision(device):
+    def forward(images):
+        if in_half_precision(images) and len(images) > 2:
+            raise torch.OutOfMemoryError
+        return images.mean((2, 3))
+
+    run([engine := Engine(stub(forward), device, "auto", 8)], [PATCHES])
+    assert engine.batch_size == 2 and engine.setting != "float32"
 
 
 def test_int8_is_close_to_float32_and_only_for_convolutions(tmp_path):

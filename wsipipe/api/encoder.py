@@ -11,6 +11,7 @@ from wsipipe.encoders.catalog import encoder_recipe
 from wsipipe.encoders.engine import Engine
 from wsipipe.encoders.loading import load_backbone
 from wsipipe.encoders.pipeline import Pipeline
+from wsipipe.encoders.storage import RESCALE, float16_problem, peak_of
 from wsipipe.errors import UsageError, WsipipeError
 from wsipipe.recipes import Precision
 from wsipipe.resources import cpu_allowance
@@ -49,9 +50,9 @@ class Encoder:
             return np.empty((0, self.width), np.float16)
         pipeline: Pipeline[None] = Pipeline(self._engines, self._threads, len(pixels), compile_model=False)
         ((_, features),) = pipeline.encode([(None, pixels)])
-        if not np.isfinite(features).all():
-            raise WsipipeError(f"{self.name} gives features that are not finite in float16. Check its weights.")
-        return features
+        if problem := float16_problem(peak_of(features)):
+            raise WsipipeError(f"{self.name} gives {problem}. {RESCALE}")
+        return features.astype(np.float16)
 
 
 def load_encoder(

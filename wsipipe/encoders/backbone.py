@@ -50,7 +50,12 @@ class Backbone:
     # The commit of published weights
     revision: str = ""
 
+    def plain_images(self, patches: Iterable[np.ndarray]) -> Tensor:
+        """[B, 3, S, S] of B uint8 patches [H, W, 3], in the layout that any network takes."""
+        return torch.cat([self.preprocess(torch.tensor(patch[None])) for patch in patches]).contiguous()
+
     @torch.no_grad()
     def plain_features(self, patches: Iterable[np.ndarray]) -> Tensor:
         """[B, D] of B uint8 patches [H, W, 3], on the host and with nothing tuned."""
-        return self.network(torch.cat([self.preprocess(torch.tensor(patch[None])) for patch in patches]))
+        images = self.plain_images(patches)
+        return self.network(images).reshape(len(images), -1)  # `squeeze` also drops a batch of one

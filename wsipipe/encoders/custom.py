@@ -9,6 +9,8 @@ from torch import nn
 
 from wsipipe.encoders.backbone import Backbone, Preprocess
 from wsipipe.encoders.catalog import IMAGENET
+from wsipipe.encoders.int8 import drawn_patches
+from wsipipe.encoders.storage import RESCALE, float16_problem, is_too_small, peak_of
 from wsipipe.encoders.weights import weights_digest
 from wsipipe.errors import UsageError
 from wsipipe.recipes import Colour, EncoderRecipe
@@ -57,14 +59,27 @@ def _probe(backbone: Backbone) -> tuple[float, ...]:
     patches = (torch.arange(2 * side_px**2 * 3) ** 2 % 251).to(torch.uint8).view(2, side_px, side_px, 3).numpy()
     contract = f"{backbone.name} must take images [B, 3, {side_px}, {side_px}] and give a tensor [B, D]"
     try:
-        features = backbone.plain_features(patches)
+        with torch.no_grad():
+            features = backbone.network(backbone.plain_images(patches))
     except Exception as error:
-        raise UsageError(f"{contract}, but raised {error!r}. For another size, wrap it in CustomEncoder.") from error
+        raise UsageError(
+            f"{contract}, but raised {error!r}. Mend its forward method or, if it takes another size, "
+            "give that as CustomEncoder(module, input_px=...)."
+        ) from error
     if not (isinstance(features, torch.Tensor) and features.ndim == 2 and len(features) == len(patches)):
         found = list(features.shape) if isinstance(features, torch.Tensor) else type(features).__name__
         raise UsageError(f"{contract}, but gave {found}. Pool its output in its forward method.")
     if not features.isfinite().all():
         raise UsageError(f"{backbone.name} gives features that are not finite. Check its weights.")
     values = features.double().flatten()
+    if is_too_small(peak_of(values.numpy())):
+        _require_larger_on_tissue(backbone)
     mixtures = torch.outer(torch.arange(1, _PROBE_VALUES + 1), torch.arange(len(values)).double().square()).cos()
     return tuple(float(f"{value:.5g}") for value in (mixtures @ values).tolist())
+
+
+def _require_larger_on_tissue(backbone: Backbone) -> None:
+    """Refuse it now, and not slide by slide. The probe alone is no proof, as its patches are noise."""
+    features = backbone.plain_features(drawn_patches(backbone.preprocess.input_px).numpy())
+    if is_too_small(peak := peak_of(features.double().numpy())):
+        raise UsageError(f"{backbone.name} gives {float16_problem(peak)}. {RESCALE}")

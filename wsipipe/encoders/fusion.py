@@ -39,6 +39,8 @@ def fold_batch_norm(network: nn.Module) -> fx.GraphModule:
     for node in list(graph.graph.nodes):
         if _module_type(graph, node) is nn.Identity:
             _bypass(graph, node)
+        elif (node.op, node.target) == ("call_method", "view"):  # which fails on channels-last maps
+            node.target = "reshape"
     for node in list(graph.graph.nodes):
         norm: Any = _only_user(node)
         if (_module_type(graph, node), _module_type(graph, norm)) == (nn.Conv2d, nn.BatchNorm2d):

@@ -14,7 +14,7 @@ _GLASS = ((1, 243), (0.7, 255), (0.5, 235), (0.85, 243), (1, 255), (0.7, 235))  
 _STAINS = torch.tensor([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
 
 
-def _calibration_patches(side_px: int) -> Tensor:
+def drawn_patches(side_px: int) -> Tensor:
     """Drawn stain textures. Being fixed, they give every slide, shard and machine the same scales."""
     generator = torch.Generator().manual_seed(0)
 
@@ -37,7 +37,7 @@ def _calibration_patches(side_px: int) -> Tensor:
 def quantise(network: nn.Module, preprocess: Preprocess, example: Tensor) -> nn.Module:
     """An int8 copy of the network for the CPU, for batches like `example`."""
     graph = fold_batch_norm(network)
-    shapes, calibration = batch_shapes(graph, example), preprocess(_calibration_patches(preprocess.input_px))
+    shapes, calibration = batch_shapes(graph, example), preprocess(drawn_patches(preprocess.input_px))
     ranges = [values_of(graph, batch, torch.aminmax) for batch in calibration.split(4)]
 
     def steps(node: fx.Node) -> Steps:

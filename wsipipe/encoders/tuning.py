@@ -21,18 +21,23 @@ class Setting(NamedTuple):
 
     dtype: torch.dtype
     rewritten: bool
+    # Faster, but a network that calls `view` on its feature maps cannot take it
+    channels_last: bool
 
     def __str__(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
 
+PLAIN = Setting(torch.float32, rewritten=False, channels_last=False)
+
+
 def candidate_settings(network: nn.Module, device: torch.device, precision: Precision) -> list[Setting]:
-    """Those worth trying on the device, fastest first. The last is the network as it is."""
+    """Those worth trying on the device, fastest first. The last is PLAIN: the network as it is."""
     # float16 is the more exact of the two, and bfloat16 cannot overflow.
     halves = [torch.float16] * (device.type == "cuda") + [torch.bfloat16] * has_bfloat16(device)
     dtypes = [*(halves if precision == "auto" else []), torch.float32]
-    ways = (True, False) if is_convolutional(network) else (False,)
-    return [Setting(dtype, rewritten) for dtype in dtypes for rewritten in ways]
+    ways = [(True, True)] * is_convolutional(network) + [(False, True), (False, False)]
+    return [Setting(dtype, rewritten, channels_last) for dtype in dtypes for rewritten, channels_last in ways]
 
 
 def _loose_tensors(network: nn.Module) -> list[Tensor]:
@@ -56,7 +61,8 @@ def tuned_copy(reference: nn.Module, setting: Setting, example: Tensor) -> nn.Mo
         # Cast once what autocast would cast at every call. Norms and residual streams stay float32.
         is_cast = isinstance(module, nn.Conv2d | nn.Linear)
         for weight in module.parameters(recurse=False):
-            layout = torch.channels_last if is_cast and weight.ndim == 4 else torch.preserve_format
+            is_reordered = setting.channels_last and is_cast and weight.ndim == 4
+            layout = torch.channels_last if is_reordered else torch.preserve_format
             cast = weight.to(setting.dtype if is_cast else weight.dtype, memory_format=layout)
             moved[id(weight)] = nn.Parameter(cast.to(example.device), requires_grad=False)
     network = _copy_with(network, moved)
@@ -100,6 +106,6 @@ def compiled_twin(network: nn.Module) -> nn.Module:
 
 
 def lowest_cosine(found: Tensor, expected: Tensor) -> float:
-    """Over the first rows of `found`, for which the host has `expected`. NaN counts as the worst."""
-    cosines = functional.cosine_similarity(found[: len(expected)].float().cpu(), expected.float())
+    """Over the first rows, which both have. NaN counts as the worst."""
+    cosines = functional.cosine_similarity(found[: len(expected)].float().cpu(), expected[: len(found)].float())
     return float(cosines.nan_to_num(-1).min())

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from wsipipe.encoders.backbone import Backbone
 from wsipipe.encoders.engine import Engine
 from wsipipe.encoders.pipeline import Pipeline
+from wsipipe.encoders.storage import FLOAT16_MAX, RESCALE, float16_problem, peak_of
 from wsipipe.errors import SlideError
 from wsipipe.progress import Progress
 from wsipipe.recipes import FeatureRecipe
@@ -53,6 +54,8 @@ class _Job:
     reads: Iterator[Callable[[], Block]] = field(default_factory=lambda: iter(()))
     features: np.ndarray | None = None
     encoded: list[np.ndarray] = field(default_factory=list)
+    # The largest magnitude among the features, before they were rounded
+    peak: float = 0.0
     error: Exception | None = None
 
 
@@ -132,23 +135,27 @@ class Encoding:
             whole = ~block.damaged if block.damaged.any() else slice(None)
             yield (job, block.indices[whole]), block.pixels[whole]
 
-    @staticmethod
-    def _finished_jobs(results: Iterator[tuple[_Tag, np.ndarray]], progress: Progress) -> Iterator[_Job]:
+    def _finished_jobs(self, results: Iterator[tuple[_Tag, np.ndarray]], progress: Progress) -> Iterator[_Job]:
         for (job, rows), features in results:
             if rows is None:
                 progress.advance(job.tiled.header.patch_count - sum(map(len, job.encoded)))
+                job.error = job.error or self._storage_error(job)
                 yield job
             elif len(rows):
                 if job.features is None:
                     job.features = np.empty((len(job.coords), features.shape[1]), np.float16)
-                job.features[rows] = features
+                job.peak = float(np.maximum(job.peak, peak_of(features)))
+                if job.peak <= FLOAT16_MAX:
+                    job.features[rows] = features
+                else:  # the rest of the slide need not be read
+                    job.error = self._storage_error(job)
                 job.encoded.append(rows)
                 progress.advance(len(rows))
-                if not np.isfinite(features).all():
-                    job.error = SlideError(
-                        f"{job.tiled.slide.path} gives features that are not finite in float16, even when computed in "
-                        "float32. Check the encoder's weights."
-                    )
+
+    def _storage_error(self, job: _Job) -> SlideError | None:
+        if problem := float16_problem(job.peak):
+            return SlideError(f"For {job.tiled.slide.path}, {self._backbone.name} gives {problem}. {RESCALE}")
+        return None
 
     def _write(self, job: _Job) -> str | None:
         """Store the slide's features, or else its failure, whose reason is returned."""
