@@ -2,6 +2,7 @@ import errno
 import io
 import multiprocessing
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import h5py
@@ -10,6 +11,7 @@ import openslide
 import pytest
 import safetensors.torch
 import timm
+import xxhash
 from PIL import ImageCms
 
 import wsipipe
@@ -20,6 +22,9 @@ from tests.shared_data import DATA, needs_shared
 from tests.usual_pipeline import Patches, usual_features
 from wsipipe import WsipipeError
 from wsipipe.encoders import loading
+from wsipipe.steps.features import stream
+from wsipipe.workspace import freshness
+from wsipipe.workspace.records import read_record
 
 
 def lowest_cosine_to_the_usual_pipeline(path, stored, model, **preprocessing):
@@ -163,3 +168,45 @@ def test_two_runs_at_once_on_the_same_slides_leave_what_one_leaves(study, encode
     assert len(wsipipe.tile("slides", workspace="twice").reused) == 12
     for path in study.features.glob("*.h5"):
         np.testing.assert_array_equal(arrays(outcomes[0].path / path.name)["coords"], arrays(path)["coords"])
+
+
+@pytest.fixture
+def unhashed_slides(here, monkeypatch):
+    """Tiled slides that count as large."""
+    monkeypatch.setattr(freshness, "SMALL_SLIDE_BYTES", 0)
+    paths = [write_slide(here / f"s/{number}.svs", section(700, 700, number)) for number in range(6)]
+    wsipipe.tile("s")
+    return paths
+
+
+def test_encoding_goes_on_while_several_slides_are_hashed(unhashed_slides, encoder, monkeypatch):
+    all_encoded, together = threading.Event(), threading.Barrier(2)
+
+    def finished_jobs(*arguments, run=stream.Encoding._finished_jobs):
+        yield from run(*arguments)
+        all_encoded.set()
+
+    def stalled_hash(path, run=stream.whole_hash):
+        together.wait(30)
+        assert all_encoded.wait(30)
+        return run(path)
+
+    monkeypatch.setattr(stream.Encoding, "_finished_jobs", finished_jobs)
+    monkeypatch.setattr(stream, "whole_hash", stalled_hash)
+    assert wsipipe.extract(**encoder).done == [path.stem for path in unhashed_slides]
+    for path in unhashed_slides:
+        assert read_record(wsipipe.Workspace(), path.stem).content_hash == xxhash.xxh3_128_hexdigest(path.read_bytes())
+
+
+def test_a_slide_that_is_rewritten_before_its_hash_ends_is_not_stored(unhashed_slides, encoder, monkeypatch):
+    def hash_of_a_changing_file(path, run=stream.whole_hash):
+        found = run(path)
+        if path.stem == "2":
+            path.write_bytes(path.read_bytes() + b"more")
+        return found
+
+    monkeypatch.setattr(stream, "whole_hash", hash_of_a_changing_file)
+    monkeypatch.setattr(stream, "_MOST_UNWRITTEN_BYTES", 0)
+    outcome = wsipipe.extract(**encoder)
+    assert "changed while it was being read" in outcome.failed["2"] and len(outcome.done) == 5
+    assert not (outcome.path / "2.h5").exists() and read_record(wsipipe.Workspace(), "2").content_hash is None

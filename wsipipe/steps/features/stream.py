@@ -1,9 +1,10 @@
-"""One pipeline across all slides: open ahead, read in threads, encode, and write behind."""
+"""One pipeline across all slides: open ahead, read and hash in threads, encode, and write behind."""
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -33,6 +34,8 @@ from wsipipe.workspace.result_folder import ResultFolder, grid_results
 log = logging.getLogger(__name__)
 
 _SLIDES_OPENED_AHEAD = 4
+_SLIDES_HASHED_AT_ONCE = 4
+_MOST_UNWRITTEN_BYTES = 500_000_000  # of features that wait for their slides' hashes
 _NO_PATCHES = np.empty((0, 1, 1, 3), np.uint8)
 _BUSY = 0.5
 
@@ -52,11 +55,19 @@ class _Job:
     stamp: Stamp = (0, 0, 0)
     coords: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
     reads: Iterator[Callable[[], Block]] = field(default_factory=lambda: iter(()))
+    # Only for a large slide, which `tile` does not hash
+    hashing: Future[str] | None = None
     features: np.ndarray | None = None
     encoded: list[np.ndarray] = field(default_factory=list)
     # The largest magnitude among the features, before they were rounded
     peak: float = 0.0
     error: Exception | None = None
+
+
+class _Write(NamedTuple):
+    slide_id: str
+    held_bytes: int
+    failure: Future[str | None]
 
 
 # The rows that a piece of patches belongs to. None marks the end of a slide.
@@ -82,16 +93,17 @@ class Encoding:
         progress = Progress("Extracting", total, "patches")
         # Spare readers keep the cores decoding while others wait for the disk.
         readers, writer = ThreadPoolExecutor(threads + threads // 2), ThreadPoolExecutor(1)
+        hashers = ThreadPoolExecutor(_SLIDES_HASHED_AT_ONCE)
         try:
-            jobs = self._finished_jobs(pipeline.encode(self._pieces(slides, readers)), progress)
-            writes = ((job.tiled.slide_id, writer.submit(self._write, job)) for job in jobs)
-            for slide_id, written in run_ahead(writes, 1):
-                if reason := written.result():
+            jobs = self._finished_jobs(pipeline.encode(self._pieces(slides, readers, hashers)), progress)
+            for slide_id, reason in self._written(jobs, writer):
+                if reason:
                     outcome.failed[slide_id] = reason
                 else:
                     outcome.done.append(slide_id)
         finally:
             readers.shutdown(cancel_futures=True)
+            hashers.shutdown(wait=False, cancel_futures=True)
             writer.shutdown()
         encoded = sum(slide.header.patch_count for slide in slides if slide.slide_id not in outcome.failed)
         return self._describe_rate(pipeline, encoded)
@@ -110,10 +122,13 @@ class Encoding:
         return job
 
     def _reads(
-        self, slides: Sequence[TiledSlide], pool: ThreadPoolExecutor
+        self, slides: Sequence[TiledSlide], pool: ThreadPoolExecutor, hashers: ThreadPoolExecutor
     ) -> Iterator[tuple[_Job, Future[Block] | None]]:
         for opening in run_ahead((pool.submit(self._open, slide) for slide in slides), _SLIDES_OPENED_AHEAD):
             job = opening.result()
+            if not (job.error or job.tiled.slide.record.content_hash):
+                # Beside the patches' reads, so that whichever comes second finds the bytes in the page cache
+                job.hashing = hashers.submit(lambda slide: whole_hash(slide.path), job.tiled.slide)
             reads, job.reads = job.reads, iter(())  # the file closes when its last read is done
             for read in reads:
                 if job.error:
@@ -121,8 +136,10 @@ class Encoding:
                 yield job, pool.submit(read)
             yield job, None
 
-    def _pieces(self, slides: Sequence[TiledSlide], pool: ThreadPoolExecutor) -> Iterator[tuple[_Tag, np.ndarray]]:
-        for job, reading in run_ahead(self._reads(slides, pool), 2 * self._hardware.threads + 2):
+    def _pieces(
+        self, slides: Sequence[TiledSlide], pool: ThreadPoolExecutor, hashers: ThreadPoolExecutor
+    ) -> Iterator[tuple[_Tag, np.ndarray]]:
+        for job, reading in run_ahead(self._reads(slides, pool, hashers), 2 * self._hardware.threads + 2):
             if reading is None:
                 yield (job, None), _NO_PATCHES
                 continue
@@ -157,12 +174,27 @@ class Encoding:
             return SlideError(f"For {job.tiled.slide.path}, {self._backbone.name} gives {problem}. {RESCALE}")
         return None
 
+    def _written(self, jobs: Iterator[_Job], writer: ThreadPoolExecutor) -> Iterator[tuple[str, str | None]]:
+        """Each slide's id, with the reason if it failed. A slow hash holds up encoding only once memory is short."""
+        writes: deque[_Write] = deque()
+        for job in jobs:
+            held_bytes = 0 if job.features is None else job.features.nbytes
+            writes.append(_Write(job.tiled.slide_id, held_bytes, writer.submit(self._write, job)))
+            while len(writes) > 1 and (
+                writes[0].failure.done() or sum(write.held_bytes for write in writes) > _MOST_UNWRITTEN_BYTES
+            ):
+                oldest = writes.popleft()
+                yield oldest.slide_id, oldest.failure.result()
+        yield from ((write.slide_id, write.failure.result()) for write in writes)
+
     def _write(self, job: _Job) -> str | None:
         """Store the slide's features, or else its failure, whose reason is returned."""
         coords, features = job.coords, job.features
         damaged = len(coords) - sum(map(len, job.encoded))
         try:
             self._require_sound(job, damaged)
+        except CancelledError:  # the run was stopped, which is no fault of the slide's
+            raise
         except Exception as error:
             return self._features.write_failure(job.tiled.slide.record, error)
         record = job.tiled.slide.record
@@ -196,11 +228,11 @@ class Encoding:
 
     @staticmethod
     def _require_sound(job: _Job, damaged_patches: int) -> None:
-        """Also hashes a large slide, now that most of it has just been read."""
+        """Also records a large slide's hash. Features stored without it would be checked less closely."""
         if job.error:
             raise job.error
         slide, total = job.tiled.slide, len(job.coords)
-        content_hash = slide.record.content_hash or whole_hash(slide.path)
+        content_hash = job.hashing.result() if job.hashing else slide.record.content_hash
         require_stamp(slide.path, job.stamp)
         slide.update(replace(slide.record, content_hash=content_hash))
         # One bad tile touches up to four patches, which on a small slide is no small share.
