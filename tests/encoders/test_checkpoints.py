@@ -2,15 +2,19 @@
 
 import argparse
 import os
+import pickle
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import timm
 import torch
 
 from wsipipe import WsipipeError
 from wsipipe.encoders.catalog import encoder_recipe
+from wsipipe.encoders.checkpoints import read_tensors
 from wsipipe.encoders.loading import load_backbone
 
 
@@ -44,7 +48,7 @@ CHECKPOINTS = {
         "epoch": 3,
         "state_dict": named("model.encoder.", wanted) | named("model.classifier.", HEAD),
         "optimizer_states": [OPTIMISER],
-        "hyper_parameters": Settings(data=Path("slides"), weights=np.ones(3), kinds={"a"}),
+        "hyper_parameters": Settings(data=Path("slides"), weights=np.ones(3), kinds={"a"}, loss=torch.nn.MSELoss()),
         "callbacks": {"ModelCheckpoint": {"best_model_score": torch.tensor(0.3)}},
     },
     "DINO": lambda wanted, other: {
@@ -60,6 +64,7 @@ CHECKPOINTS = {
     "timm's training": lambda wanted, other: {"state_dict": named("", wanted), "state_dict_ema": named("", other)},
     "hostile": lambda wanted, other: {"state_dict": named("", wanted), "extra": Payload()},
 }
+BEFORE_ZIP = {"_use_new_zipfile_serialization": False}
 
 
 @pytest.mark.parametrize("kind", CHECKPOINTS)
@@ -105,8 +110,41 @@ def test_what_cannot_be_used_is_named(here, checkpoint, message):
         load(checkpoint())
 
 
-def test_a_file_that_is_cut_short_says_so(here):
-    torch.save(network(0).state_dict(), path := Path("w.pt"))
-    path.write_bytes(path.read_bytes()[:5000])
+@pytest.mark.parametrize("saving", [{}, BEFORE_ZIP], ids=["zip", "old"])
+@pytest.mark.parametrize("kept_bytes", [5000, -100])
+def test_a_file_that_is_cut_short_says_so(here, saving, kept_bytes):
+    torch.save(CHECKPOINTS["Lightning"](network(0), None), path := Path("w.pt"), **saving)
+    path.write_bytes(path.read_bytes()[:kept_bytes])
     with pytest.raises(WsipipeError, match=r"w\.pt is cut short"):
         load_backbone(encoder_recipe("test_vit"), path)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("kind", ["Lightning", "hostile"])
+def test_the_format_before_zip_gives_the_same_tensors_and_runs_nothing(here, kind, protocol):
+    torch.save(CHECKPOINTS[kind](HEAD, None), path := Path("old.ckpt"), pickle_protocol=protocol, **BEFORE_ZIP)
+    prefix = {"Lightning": "state_dict.model.encoder.", "hostile": "state_dict."}[kind]
+    tensors = read_tensors(path)
+    assert all(tensors[name].equal(tensor) for name, tensor in named(prefix, HEAD).items())
+    assert list(Path().iterdir()) == [path]
+
+
+@pytest.mark.parametrize("place", range(5))
+def test_no_part_of_the_old_format_runs_code(here, place):
+    parts = [torch.serialization.MAGIC_NUMBER, torch.serialization.PROTOCOL_VERSION, {}, {}, []]
+    parts[place] = Payload()
+    Path("w.pt").write_bytes(b"".join(pickle.dumps(part, 2) for part in parts))
+    with pytest.raises(WsipipeError):
+        read_tensors(Path("w.pt"))
+    assert not Path("was-run").exists()
+
+
+def test_a_sound_file_is_never_called_damaged(here):
+    safetensors.torch.save_file(HEAD.state_dict(), "safe.bin")
+    torch.testing.assert_close(read_tensors(Path("safe.bin")), HEAD.state_dict())
+    with zipfile.ZipFile("script.pt", "w") as archive:
+        archive.writestr("script/constants.pkl", pickle.dumps(Payload()))
+    for name, cause in (("script.pt", "TorchScript"), (".", "cannot be read")):
+        with pytest.raises(WsipipeError, match=cause):
+            read_tensors(Path(name))
