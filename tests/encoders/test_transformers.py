@@ -11,6 +11,8 @@ import transformers
 import wsipipe
 from tests.made_slides import textured
 from tests.outputs import cosines
+from wsipipe.encoders.catalog import encoder_recipe
+from wsipipe.encoders.loading import load_backbone
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48, "image_size": 64}
 STATISTICS = {"image_mean": [0.6, 0.4, 0.5], "image_std": [0.2, 0.3, 0.25]}
@@ -92,6 +94,7 @@ def test_real_weights_through_extract_with_their_revision(study):
         ("made/up", {"auto_map": {"AutoModel": "code.Model"}}, "needs remote code.*never runs.*in Python"),
         ("histai/hibou-b", {"auto_map": {"AutoModel": "code.Model"}}, "needs remote code.*--encoder hibou-b"),
         ("made/up", {"_attn_implementation": "made/kernel"}, "needs remote code"),
+        ("made/up", {"quantization_config": {"quant_method": "fp8"}}, "quantised.*run code"),
         ("made/up", {"model_type": "bert"}, "no vision model"),
         ("made/up", {"model_type": "unheard-of"}, "no vision model"),
         ("made/up", {"num_hidden_layers": 3}, "does not fit.*lacks"),
@@ -104,3 +107,13 @@ def test_what_cannot_be_built_is_refused(tmp_path, name, changes, message):
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     with pytest.raises(wsipipe.WsipipeError, match=message):
         wsipipe.load_encoder(f"hf:{name}", weights=weights)
+
+
+@pytest.mark.parametrize("kind", ["classifier", "images and text"])
+def test_no_kernel_is_downloaded_even_if_the_config_asks_for_flash_attention(tmp_path, monkeypatch, kind):
+    weights, config = saved(KINDS[kind][0](), tmp_path), tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"attn_implementation": "flash_attention_2"}))
+    for name in ("kernelize", "lazy_import_flash_attention"):
+        monkeypatch.setattr(transformers.modeling_utils, name, pytest.fail, raising=False)
+    model = load_backbone(encoder_recipe("hf:made/up"), weights).network.model
+    assert not model.use_kernels and model.config._attn_implementation == "sdpa"

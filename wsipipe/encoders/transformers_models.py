@@ -66,6 +66,11 @@ def _require_built_in(recipe: EncoderRecipe, config_path: Path) -> None:
     if has_own_class or _KERNEL_OF_A_REPOSITORY.search(json.dumps(stated)):
         remedy = f"Use --encoder {rows[0]}" if rows else "Build it yourself in Python, and pass it as encoder="
         raise WsipipeError(f"{repo} needs remote code from its repository, which wsipipe never runs. {remedy}.")
+    if stated.get("quantization_config"):
+        raise WsipipeError(
+            f"{config_path} is of a quantised model, for which transformers can download and run code. "
+            "Use the model that it was made from."
+        )
     if "model_type" not in stated:
         name = rows[0] if rows else f"hf-hub:{repo}"
         raise UsageError(f"{repo} is not a transformers model. If it is timm's, use --encoder {name}.")
@@ -104,6 +109,10 @@ def _image_tower(folder: Path) -> tuple[Any, Any]:
     """The class and the config. Of a model of images and text, such as CLIP, they are its image tower's."""
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config = getattr(config, "vision_config", None) or config
+    # For flash attention, transformers would download a kernel. Its default gives the same features.
+    if config._attn_implementation != "eager":
+        config._attn_implementation = None
+    config._experts_implementation = None
     if hasattr(config, "mask_ratio"):  # a masked autoencoder would hide most of each patch, at random
         config.mask_ratio = 0.0
     model_class: Any = transformers.MODEL_MAPPING[type(config)]
@@ -133,7 +142,7 @@ def _with_weights(recipe: EncoderRecipe, files: list[Path], model_class: Any, co
     digest = weights_digest(state)
     try:
         model, report = model_class.from_pretrained(
-            None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True
+            None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True, use_kernels=False
         )
     except RuntimeError as error:
         raise misfit(files[0], recipe.name, "its layers have other sizes") from error
