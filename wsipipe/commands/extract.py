@@ -14,6 +14,7 @@ from wsipipe.recipes import FeatureRecipe, TilingRecipe
 from wsipipe.resources import cpu_allowance
 from wsipipe.settings import EncoderModule, ExtractSettings
 from wsipipe.steps.context import Context, Places, command, existing, require_gpu
+from wsipipe.steps.features.encoder_config import recipe_for_config
 from wsipipe.steps.features.extractor import Extractor
 from wsipipe.steps.features.own_backbone import OwnBackbone, load_own
 from wsipipe.steps.intake import no_slide_there, relocate
@@ -46,9 +47,9 @@ def extract(settings: ExtractArguments, context: Context) -> Outcome:
     tiling, threads = choose_tiling(space, settings.tiling, config), settings.threads or cpu_allowance()
     weights = existing(settings.weights, "--weights") if settings.weights else None
     own = None if isinstance(settings.encoder, str) else load_own(settings.encoder, weights)
-    recipe = _feature_recipe(space, settings, tiling, weights, own)
     if settings.slides and not relocate(space, settings.slides):
         raise no_slide_there(settings.slides)
+    recipe = _feature_recipe(space, settings, tiling, weights, own)
 
     outcome = Outcome(space.folder(recipe))
     checked = check_slides(space, in_shard(cohort_records(space), settings.shard), outcome, threads)
@@ -94,7 +95,7 @@ def _feature_recipe(
     if weights is None:
         return FeatureRecipe(grid, encoder, settings.precision, settings.icc, None)
     recipe = FeatureRecipe(grid, encoder, settings.precision, settings.icc, remembered_hash(space, weights))
-    return earlier_recipe(space, recipe, weights) or recipe
+    return recipe_for_config(space, earlier_recipe(space, recipe, weights) or recipe, weights)
 
 
 def _split_by_patches(

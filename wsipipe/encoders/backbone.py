@@ -46,6 +46,7 @@ class Backbone:
     name: str
     preprocess: Preprocess
     network: nn.Module
+    # It also covers any config files
     weights_digest: str
     # The commit of published weights
     revision: str = ""

@@ -13,6 +13,7 @@ from wsipipe.encoders.backbone import Backbone, Preprocess
 from wsipipe.encoders.catalog import REVISIONS
 from wsipipe.encoders.checkpoints import State, read_tensors
 from wsipipe.encoders.conch import ConchTower
+from wsipipe.encoders.config_files import CONFIG, local_config, with_config
 from wsipipe.encoders.hub import Repository, revision_of
 from wsipipe.encoders.weights import encoder_prefix, misfit, under, weights_digest
 from wsipipe.errors import UsageError, WsipipeError
@@ -106,6 +107,15 @@ def _prefix(recipe: EncoderRecipe, path: Path, tensors: State) -> str:
     )
 
 
+def _config_path(recipe: EncoderRecipe) -> Path | None:
+    """The file that timm has built the network from. For one of its own names there is none."""
+    source, name = timm.models.parse_model_name(recipe.timm_name)
+    if source != "hf-hub":
+        return local_config(recipe, None)
+    repo, _, revision = name.partition("@")
+    return Repository(recipe.name, repo, (revision or None,)).file(CONFIG)
+
+
 def load(recipe: EncoderRecipe, weights: Path | None) -> Backbone:
     """Build the encoder from a file of weights or a checkpoint, or else from its published weights."""
     _require_known(recipe)
@@ -123,4 +133,5 @@ def load(recipe: EncoderRecipe, weights: Path | None) -> Backbone:
         raise misfit(files[0], recipe.name, error) from error
     config = timm.data.resolve_data_config({"img_size": shown.get("img_size")}, model=network)
     pooled = PooledNetwork(network, recipe.pooling).eval()
+    digest = with_config(digest, _config_path(recipe))
     return Backbone(recipe.name, Preprocess(recipe, config), pooled, digest, "" if weights else revision_of(files[0]))

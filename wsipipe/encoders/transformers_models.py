@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from wsipipe.encoders.backbone import Backbone, Preprocess
 from wsipipe.encoders.catalog import ENCODERS
 from wsipipe.encoders.checkpoints import read_tensors
+from wsipipe.encoders.config_files import CONFIG, PREPROCESSOR, PROCESSOR, local_config, read_config, with_config
 from wsipipe.encoders.hub import Repository, revision_of
 from wsipipe.encoders.weights import encoder_prefix, misfit, under, weights_digest
 from wsipipe.errors import UsageError, WsipipeError
 from wsipipe.recipes import EncoderRecipe
 
-_CONFIG, _PROCESSOR = "config.json", "preprocessor_config.json"
 _CLASS_TOKENS = ("cls_token", "class_embedding")
 _PROBE_PX = 224
 _KERNEL_OF_A_REPOSITORY = re.compile(r'implementation\w*": [^,]*/')  # transformers would download and run it
@@ -55,11 +55,7 @@ def _repository(recipe: EncoderRecipe) -> Repository:
 
 
 def _require_built_in(recipe: EncoderRecipe, config_path: Path) -> None:
-    try:
-        stated = dict(json.loads(config_path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise WsipipeError(f"{config_path} is damaged ({error}). Delete it and fetch it again.") from error
-    repo = _repository(recipe).repo
+    stated, repo = read_config(config_path), _repository(recipe).repo
     rows = [name for name, row in ENCODERS.items() if (row.recipe.hub_repo or "").lower() == repo.lower()]
     # Such a model may borrow a built-in type's name, and would then load without its own layers.
     has_own_class = any(name.startswith("AutoModel") for name in stated.get("auto_map", ()))
@@ -79,9 +75,9 @@ def _require_built_in(recipe: EncoderRecipe, config_path: Path) -> None:
 def _fetch_settings(recipe: EncoderRecipe) -> Path:
     """The path of the model's config, with its image processor's beside it."""
     repository = _repository(recipe)
-    config_path = repository.file(_CONFIG)
+    config_path = repository.file(CONFIG)
     _require_built_in(recipe, config_path)
-    repository.at_revision_of(config_path).file(_PROCESSOR, "processor_config.json")
+    repository.at_revision_of(config_path).file(PREPROCESSOR, PROCESSOR)
     return config_path
 
 
@@ -151,8 +147,8 @@ def _with_weights(recipe: EncoderRecipe, files: list[Path], model_class: Any, co
 
 def load(recipe: EncoderRecipe, weights: Path | None) -> Backbone:
     """Build the encoder. Weights that `save_pretrained` wrote have their settings beside them, and need no network."""
-    if weights and weights.with_name(_CONFIG).exists() and weights.with_name(_PROCESSOR).exists():
-        _require_built_in(recipe, config_path := weights.with_name(_CONFIG))
+    if config_path := local_config(recipe, weights):
+        _require_built_in(recipe, config_path)
     else:
         config_path = _fetch_settings(recipe)
     with _quietly():
@@ -171,4 +167,5 @@ def load(recipe: EncoderRecipe, weights: Path | None) -> Backbone:
     # A classifier's checkpoint has no pooler, which the class token does not pass through.
     if left_random := sorted(name for name in missing if not (network.has_class_token and "pooler" in name)):
         raise misfit(files[0], recipe.name, f"it lacks {', '.join(left_random)}")
-    return Backbone(recipe.name, preprocess, network, digest, "" if weights else revision_of(files[0]))
+    revision = "" if weights else revision_of(files[0])
+    return Backbone(recipe.name, preprocess, network, with_config(digest, config_path), revision)

@@ -3,8 +3,9 @@
 from contextlib import suppress
 from pathlib import Path
 
+from wsipipe.encoders.config_files import local_config, with_config
 from wsipipe.errors import WsipipeError
-from wsipipe.recipes import digest
+from wsipipe.recipes import EncoderRecipe, digest
 from wsipipe.slides.fingerprint import Stamp, stamp, whole_hash
 from wsipipe.workspace.files import Stored, read_json, write_json
 from wsipipe.workspace.layout import Workspace
@@ -25,3 +26,8 @@ def remembered_hash(workspace: Workspace, path: Path) -> str:
     with suppress(WsipipeError):  # in a read-only workspace the file is merely read again
         write_json(note, known)
     return known.hash
+
+
+def encoder_files_hash(workspace: Workspace, encoder: EncoderRecipe, weights: Path) -> str:
+    """Of a file of weights, and of any config files of the user's that go with it."""
+    return with_config(remembered_hash(workspace, weights), local_config(encoder, weights))

@@ -3,17 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from wsipipe.encoders.config_files import config_part, weights_part
 from wsipipe.errors import WsipipeError
 from wsipipe.recipes import FeatureRecipe, same_weights
+from wsipipe.steps.features.encoder_config import made_with_config
 from wsipipe.steps.features.own_backbone import OwnBackbone
 from wsipipe.steps.patches.tiler import Tiler
 from wsipipe.workspace.freshness import KnownSlide
-from wsipipe.workspace.hashes import remembered_hash
+from wsipipe.workspace.hashes import encoder_files_hash
 from wsipipe.workspace.headers import FeatureHeader
 from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.outcome import Outcome
 from wsipipe.workspace.result_folder import ResultFolder
+
+if TYPE_CHECKING:
+    from wsipipe.encoders.backbone import Backbone
 
 
 @dataclass(frozen=True)
@@ -67,20 +73,31 @@ class Extractor:
         hardware = Hardware(find_devices(self.gpu), self.threads, self.batch_size, self.compile_model)
         with torch_threads(self.threads):
             backbone = self.own.backbone if self.own else load_backbone(encoder, self.weights)
-            self.require_same_weights({backbone.weights_digest, *digests}, f"The weights of {backbone.name}")
+            self._require_same_encoder(backbone, digests, f"The weights of {backbone.name}")
             return Encoding(self.recipe, backbone, hardware, tiling.path, features.folder).run(tiled, outcome)
 
     def require_fitting_weights(self) -> None:
         """Refuse a file of weights that is not the model's, even where every slide already has its features."""
-        if (
-            self.weights
-            and not self.recipe.encoder.probe
-            and remembered_hash(self.workspace, self.weights) != self.recipe.weights_file
-        ):
+        encoder, known = self.recipe.encoder, self.recipe.weights_file
+        if not self.weights or encoder.probe:
+            return
+        if not (known and encoder_files_hash(self.workspace, encoder, self.weights).startswith(known)):
             from wsipipe.encoders.loading import load_backbone
 
-            digest = load_backbone(self.recipe.encoder, self.weights).weights_digest
-            self.require_same_weights({digest}, f"The weights in {self.weights}")
+            self._require_same_encoder(load_backbone(encoder, self.weights), set(), f"The weights in {self.weights}")
+
+    def _require_same_encoder(self, backbone: "Backbone", digests: set[str | None], subject: str) -> None:
+        """Its weights and its config files must be those of the model and of the stored features."""
+        self.require_same_weights({weights_part(backbone.weights_digest), *digests}, subject)
+        if not (config := config_part(backbone.weights_digest)):
+            return
+        others = set(map(config_part, (self.required_digest, *digests))) - {"", config}
+        if others or made_with_config(self.workspace, self.recipe, config, lambda: backbone) is False:
+            raise WsipipeError(
+                f"The config.json or preprocessor_config.json of {self.weights or backbone.name} differs from the one "
+                f"that {'the model' if self.required_digest else self.features.folder} was made with. Give --weights "
+                "with the earlier files beside it, or extract and train again in a new --workspace."
+            )
 
     def require_same_weights(self, digests: set[str | None], subject: str = "") -> None:
         """Refuse to mix two sets of weights, or to use others than the model's. `subject` starts the error."""
