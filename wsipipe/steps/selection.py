@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from wsipipe.encoders.catalog import ENCODERS, encoder_recipe
 from wsipipe.errors import WsipipeError
-from wsipipe.recipes import AnyFeatureRecipe, FeatureRecipe, TilingRecipe
+from wsipipe.recipes import AnyFeatureRecipe, FeatureRecipe, TilingRecipe, same_weights
 from wsipipe.settings import DEFAULT_MPP, DEFAULT_SIZE_PX, Config, ExtractSettings, TileSettings, overlap_px
 from wsipipe.slides.fingerprint import fingerprint
 from wsipipe.workspace.files import stems
-from wsipipe.workspace.hashes import remembered_hash
+from wsipipe.workspace.hashes import encoder_files_hash
 from wsipipe.workspace.layout import Origin, RecipeFile, Workspace
 
 _TILING_FIELDS = {
@@ -72,7 +72,7 @@ def _feature_keys_against(space: Workspace, file: RecipeFile[AnyFeatureRecipe], 
     has_weights = bool(recipe.weights_file) == bool(settings.weights)
     if has_weights and settings.weights and (weights := Path(settings.weights).expanduser()).is_file():
         known = file.weights_hash or recipe.weights_file
-        has_weights = known == remembered_hash(space, weights) or (
+        has_weights = same_weights([known, encoder_files_hash(space, recipe.encoder, weights)]) or (
             file.format_version == 1 and not file.weights_hash and known == fingerprint(weights)
         )
     agreements = {
