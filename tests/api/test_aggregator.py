@@ -72,6 +72,15 @@ def test_the_module_gives_all_of_the_output_and_its_evidence_adds_up_to_it(study
     assert training_mean + pooled == pytest.approx(score.scores[0], abs=1e-3)
 
 
+def test_folds_that_are_given_one_object_are_trained_and_loaded_apart(study):
+    module = Mean(wsipipe.open_features()["s01"].features.shape[1], 2)
+    given = module.head.weight.clone()
+    model = train(lambda *_: module, name="one", set={"epochs": 2, "min_steps": 0}).model
+    scored = wsipipe.predict("slides", model="one", aggregator=lambda *_: module).predictions
+    np.testing.assert_allclose(scored.p_tumor, model.predictions.p_tumor, atol=1e-6)
+    assert module.head.weight.equal(given)
+
+
 class Top(Mean):
     """The mean of the highest scores. It branches on values, which cannot be vectorised."""
 

@@ -5,11 +5,12 @@ from contextlib import suppress
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from wsipipe.errors import UsageError
 from wsipipe.mil.batch import Batch, pad
 from wsipipe.mil.networks.aggregator import Aggregator, Pooled
+from wsipipe.mil.networks.unshared import build_unshared
 from wsipipe.mil.seeding import seeded
 from wsipipe.settings import AggregatorClass
 
@@ -27,8 +28,8 @@ class CustomAggregator(Aggregator):
     def __init__(self, width: int, outputs: int, build: AggregatorClass) -> None:
         super().__init__()
         self._width, self._outputs = width, outputs
-        self.module = build(width, outputs)
-        if not (isinstance(self.module, nn.Module) and any(p.requires_grad for p in self.module.parameters())):
+        self.module = build_unshared(lambda: build(width, outputs), (_PROBE_PATCHES, width))
+        if not any(parameter.requires_grad for parameter in self.module.parameters()):
             raise UsageError("aggregator(width, outputs) must give a torch.nn.Module that has parameters to train.")
         self.register_buffer("probe_output", torch.zeros(outputs))
 

@@ -20,6 +20,7 @@ from wsipipe.mil.networks.dsmil import DSMIL
 from wsipipe.mil.networks.linear import LinearModel
 from wsipipe.mil.networks.reducer import Reducer
 from wsipipe.mil.networks.transmil import TransMIL
+from wsipipe.mil.networks.unshared import build_unshared
 from wsipipe.mil.options import NetworkOptions, SampledOptions
 from wsipipe.settings import AggregatorClass
 
@@ -37,6 +38,7 @@ AGGREGATORS: dict[str, Callable[[Any, int], Aggregator]] = {
 Projection = Callable[[], nn.Module]
 
 _SMALL_SCALE = 0.3
+_EXAMPLE_PATCHES = 8
 
 
 class Answer(NamedTuple):
@@ -77,7 +79,7 @@ class Network(nn.Module):
             first_layer = nn.Sequential(
                 nn.Linear(width, options.hidden), nn.ReLU(inplace=True), Dropout(options.dropout)
             )
-            self.projection = projection() if projection else first_layer
+            self.projection = build_unshared(projection, (_EXAMPLE_PATCHES, width)) if projection else first_layer
             self.aggregator = AGGREGATORS[hp.aggregator](options, outputs)
             self._initialise(options)
         else:
