@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test lint gpu-check image-check
+.PHONY: demo test lint gpu-check image-check lock
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/wsipipe demo
@@ -24,13 +24,20 @@ gpu-check:
 image-check:
 	tests/image_check.sh $(BUILD_FLAGS)
 
+# Takes the latest versions that the test tools allow. Run it with Python 3.11 on x86-64 Linux, and then test.
+lock:
+	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT \
+	&& $(PYTHON) -m venv "$$scratch" \
+	&& "$$scratch/bin/pip" install --quiet --upgrade setuptools '.[dev,snakemake]' \
+	&& "$$scratch/bin/python" tests/lock.py >"$$scratch/lock" && cp "$$scratch/lock" requirements.lock
+
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: pyproject.toml | $(VENV)/bin/pip
-	$(VENV)/bin/pip install --quiet --editable .
+$(VENV)/.installed: pyproject.toml requirements.lock | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet --constraint requirements.lock --editable .
 	touch $@
 
-$(VENV)/.installed-dev: pyproject.toml | $(VENV)/bin/pip
-	$(VENV)/bin/pip install --quiet --editable '.[dev,snakemake]'
+$(VENV)/.installed-dev: pyproject.toml requirements.lock | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet --constraint requirements.lock --editable '.[dev,snakemake]'
 	touch $@ $(VENV)/.installed
