@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from wsipipe.encoders.backbone import Backbone, Preprocess
 from wsipipe.encoders.catalog import ENCODERS
 from wsipipe.encoders.checkpoints import read_tensors
+from wsipipe.encoders.config_files import CONFIG, PREPROCESSOR, PROCESSOR, local_config, read_config, with_config
 from wsipipe.encoders.hub import Repository, revision_of
 from wsipipe.encoders.weights import encoder_prefix, misfit, under, weights_digest
 from wsipipe.errors import UsageError, WsipipeError
 from wsipipe.recipes import EncoderRecipe
 
-_CONFIG, _PROCESSOR = "config.json", "preprocessor_config.json"
 _CLASS_TOKENS = ("cls_token", "class_embedding")
 _PROBE_PX = 224
 _KERNEL_OF_A_REPOSITORY = re.compile(r'implementation\w*": [^,]*/')  # transformers would download and run it
@@ -55,17 +55,18 @@ def _repository(recipe: EncoderRecipe) -> Repository:
 
 
 def _require_built_in(recipe: EncoderRecipe, config_path: Path) -> None:
-    try:
-        stated = dict(json.loads(config_path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise WsipipeError(f"{config_path} is damaged ({error}). Delete it and fetch it again.") from error
-    repo = _repository(recipe).repo
+    stated, repo = read_config(config_path), _repository(recipe).repo
     rows = [name for name, row in ENCODERS.items() if (row.recipe.hub_repo or "").lower() == repo.lower()]
     # Such a model may borrow a built-in type's name, and would then load without its own layers.
     has_own_class = any(name.startswith("AutoModel") for name in stated.get("auto_map", ()))
     if has_own_class or _KERNEL_OF_A_REPOSITORY.search(json.dumps(stated)):
         remedy = f"Use --encoder {rows[0]}" if rows else "Build it yourself in Python, and pass it as encoder="
         raise WsipipeError(f"{repo} needs remote code from its repository, which wsipipe never runs. {remedy}.")
+    if stated.get("quantization_config"):
+        raise WsipipeError(
+            f"{config_path} is of a quantised model, for which transformers can download and run code. "
+            "Use the model that it was made from."
+        )
     if "model_type" not in stated:
         name = rows[0] if rows else f"hf-hub:{repo}"
         raise UsageError(f"{repo} is not a transformers model. If it is timm's, use --encoder {name}.")
@@ -74,9 +75,9 @@ def _require_built_in(recipe: EncoderRecipe, config_path: Path) -> None:
 def _fetch_settings(recipe: EncoderRecipe) -> Path:
     """The path of the model's config, with its image processor's beside it."""
     repository = _repository(recipe)
-    config_path = repository.file(_CONFIG)
+    config_path = repository.file(CONFIG)
     _require_built_in(recipe, config_path)
-    repository.at_revision_of(config_path).file(_PROCESSOR, "processor_config.json")
+    repository.at_revision_of(config_path).file(PREPROCESSOR, PROCESSOR)
     return config_path
 
 
@@ -104,6 +105,10 @@ def _image_tower(folder: Path) -> tuple[Any, Any]:
     """The class and the config. Of a model of images and text, such as CLIP, they are its image tower's."""
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config = getattr(config, "vision_config", None) or config
+    # For flash attention, transformers would download a kernel. Its default gives the same features.
+    if config._attn_implementation != "eager":
+        config._attn_implementation = None
+    config._experts_implementation = None
     if hasattr(config, "mask_ratio"):  # a masked autoencoder would hide most of each patch, at random
         config.mask_ratio = 0.0
     model_class: Any = transformers.MODEL_MAPPING[type(config)]
@@ -133,7 +138,7 @@ def _with_weights(recipe: EncoderRecipe, files: list[Path], model_class: Any, co
     digest = weights_digest(state)
     try:
         model, report = model_class.from_pretrained(
-            None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True
+            None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True, use_kernels=False
         )
     except RuntimeError as error:
         raise misfit(files[0], recipe.name, "its layers have other sizes") from error
@@ -142,8 +147,8 @@ def _with_weights(recipe: EncoderRecipe, files: list[Path], model_class: Any, co
 
 def load(recipe: EncoderRecipe, weights: Path | None) -> Backbone:
     """Build the encoder. Weights that `save_pretrained` wrote have their settings beside them, and need no network."""
-    if weights and weights.with_name(_CONFIG).exists() and weights.with_name(_PROCESSOR).exists():
-        _require_built_in(recipe, config_path := weights.with_name(_CONFIG))
+    if config_path := local_config(recipe, weights):
+        _require_built_in(recipe, config_path)
     else:
         config_path = _fetch_settings(recipe)
     with _quietly():
@@ -162,4 +167,5 @@ def load(recipe: EncoderRecipe, weights: Path | None) -> Backbone:
     # A classifier's checkpoint has no pooler, which the class token does not pass through.
     if left_random := sorted(name for name in missing if not (network.has_class_token and "pooler" in name)):
         raise misfit(files[0], recipe.name, f"it lacks {', '.join(left_random)}")
-    return Backbone(recipe.name, preprocess, network, digest, "" if weights else revision_of(files[0]))
+    revision = "" if weights else revision_of(files[0])
+    return Backbone(recipe.name, preprocess, network, with_config(digest, config_path), revision)
