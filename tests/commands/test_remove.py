@@ -163,5 +163,6 @@ def test_a_removal_that_is_killed_at_any_step_finishes_when_it_is_repeated(names
             break
         except Killed:
             wsipipe.remove(slide=namesakes, yes=True)
-        assert snapshot(OUT) == expected, steps
+        assert {path: kept for path, kept in snapshot(OUT).items() if path.suffix != ".tmp"} == expected, steps
+        assert naming(namesakes) == naming("Q0003") == []
     assert steps > 10

@@ -1,15 +1,15 @@
 """Which slides of a feature set have features, and why the others have none."""
 
-import shutil
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from wsipipe.names import file_name
 from wsipipe.recipes import AnyFeatureRecipe, ImportedRecipe, digest
-from wsipipe.workspace.files import atomic, stems
+from wsipipe.workspace.files import stems
 from wsipipe.workspace.headers import FeatureHeader, GridHeader
 from wsipipe.workspace.layout import REPLACED, Workspace
 from wsipipe.workspace.records import SlideRecord
@@ -65,13 +65,15 @@ class FeatureSet:
         self._headers[slide_id] = header
         return FeatureFile(self.results.path(slide_id), header)
 
-    def keep_copy(self, slide_id: str, header: FeatureHeader) -> None:
-        """Copy a slide's stored features to `.replaced`, before others take their place."""
-        with atomic(self.folder / REPLACED / file_name(slide_id, f"-{header.key[:_KEY_DIGITS]}.h5")) as kept:
-            shutil.copy2(self.results.path(slide_id), kept)
+    def set_aside(self, slide_id: str, header: FeatureHeader) -> None:
+        """Move a slide's stored features to `.replaced`, where nothing takes them for current."""
+        kept = self.folder / REPLACED / file_name(slide_id, f"-{header.key[:_KEY_DIGITS]}.h5")
+        kept.parent.mkdir(exist_ok=True)
+        with suppress(FileNotFoundError):  # another run has just done so
+            self.results.path(slide_id).replace(kept)
 
     def kept_copies(self, slide_id: str) -> list[Path]:
-        """The files that `keep_copy` has made for a slide."""
+        """The slide's files in `.replaced`, which is listed once."""
         ending = f"-{'0' * _KEY_DIGITS}.h5"
         return self._kept.get(file_name(slide_id, ending)[: -len(ending)], [])
 

@@ -17,11 +17,11 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from wsipipe.encoders.storage import float16_problem, peak_of
 from wsipipe.errors import SlideError
 from wsipipe.recipes import ImportedRecipe
 from wsipipe.user_files import unreadable
 
-_FLOAT16 = np.finfo(np.float16)
 _STAMP_SIZE_UM, _STAMP_HISTORIC_STEP = 256.0, 224
 _TRIDENT_SLIDE_FOLDER = "slide_features_"
 _allowing_arrays = threading.Lock()  # torch has one list of what is allowed, for all threads
@@ -190,12 +190,9 @@ def _clam_patch_size(patches_path: Path | None) -> int | None:
 
 def as_float16(path: Path | str, features: np.ndarray) -> np.ndarray:
     """[patches, width]. `path` names their source in the error for values that float16 cannot hold."""
-    if features.dtype.kind not in "fiub" or not np.isfinite(
-        largest := max(float(features.max()), -float(features.min()))
-    ):
-        raise SlideError(f"{path} has features that are not finite numbers. Extract them again.")
-    if largest > float(_FLOAT16.max) or 0 < largest < 16 * float(_FLOAT16.smallest_normal):
-        raise SlideError(f"{path} has features up to {largest:.3g}, which float16 cannot hold. Rescale them.")
+    problem = float16_problem(peak_of(features) if features.dtype.kind in "fiub" else np.nan)
+    if problem:
+        raise SlideError(f"{path} has {problem}. Extract them again, or rescale them.")
     return np.ascontiguousarray(_unbatched(features), np.float16)
 
 

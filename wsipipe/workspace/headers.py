@@ -24,6 +24,8 @@ class FeatureHeader(Header, kw_only=True, frozen=True):
     width: int
     weights_digest: str | None = None
     damaged_patches: int = 0
+    # The key that the slide would have without regions. Features with the same one are of the same pixels.
+    scan_key: str = ""
     # Set where imported coordinates are in microns, as `coords_um`
     patch_size_um: float | None = None
     # Device, precision, threads and library versions: recorded, and not part of the key

@@ -86,6 +86,10 @@ class SlideRecord(Stored, kw_only=True, frozen=True):
         """The key of this slide's result in a recipe's folder, whose name holds the recipe's hash."""
         return digest(name_as_text(folder.name), *self.inputs)
 
+    def scan_key(self, folder: Path) -> str:
+        """As `key`, whatever the slide's regions are."""
+        return msgspec.structs.replace(self, regions=None).key(folder)
+
     def locate(self, workspace: Workspace) -> Path | None:
         """The file, if it is still at one of its paths."""
         # A workspace that was copied together with its slides should use the copies.

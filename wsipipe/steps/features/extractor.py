@@ -10,7 +10,11 @@ from wsipipe.errors import WsipipeError
 from wsipipe.recipes import FeatureRecipe, same_weights
 from wsipipe.steps.features.encoder_config import made_with_config
 from wsipipe.steps.features.own_backbone import OwnBackbone
-from wsipipe.steps.patches.tiler import Tiler
+from wsipipe.steps.features.reuse import set_aside_other_regions, store_if_known
+from wsipipe.steps.patches.tiler import TiledSlide, Tiler
+from wsipipe.workspace.arrays import read_arrays
+from wsipipe.workspace.batch import for_each_slide
+from wsipipe.workspace.features import FeatureSet
 from wsipipe.workspace.freshness import KnownSlide
 from wsipipe.workspace.hashes import encoder_files_hash
 from wsipipe.workspace.headers import FeatureHeader
@@ -54,7 +58,22 @@ class Extractor:
                 stale.append(slide)
         self.require_same_weights(digests)
         tiling = Outcome(self.workspace.folder(self.recipe.tiling), failed=outcome.failed)
-        tiled = Tiler(self.workspace, self.recipe.tiling, self.threads).tile(stale, tiling)
+        tiler = Tiler(self.workspace, self.recipe.tiling, self.threads)
+        tiled = tiler.tile(stale, tiling)
+        feature_set = FeatureSet(self.workspace, self.recipe)
+        sources = set_aside_other_regions(feature_set, tiled)
+        digests |= {file.header.weights_digest for files in sources.values() for file in files}
+        self.require_same_weights(digests)
+
+        def take_from_sources(one: TiledSlide) -> bool:
+            coords = read_arrays(tiler.grids.path(one.slide_id), "coords")["coords"]
+            return store_if_known(feature_set, one.slide.record, coords, sources[one.slide_id])
+
+        with_sources = [one for one in tiled if one.slide_id in sources]
+        tried = for_each_slide("Cropping", with_sources, take_from_sources, outcome, self.threads)
+        cropped = {one.slide_id for one, is_stored in tried if is_stored}
+        outcome.done += sorted(cropped)
+        tiled = [one for one in tiled if one.slide_id not in cropped and one.slide_id not in outcome.failed]
         if not tiled:
             return None
         if (encoder := self.recipe.encoder).probe and not self.own:
@@ -74,7 +93,7 @@ class Extractor:
         with torch_threads(self.threads):
             backbone = self.own.backbone if self.own else load_backbone(encoder, self.weights)
             self._require_same_encoder(backbone, digests, f"The weights of {backbone.name}")
-            return Encoding(self.recipe, backbone, hardware, tiling.path, features.folder).run(tiled, outcome)
+            return Encoding(self.recipe, backbone, hardware, tiling.path, features.folder, sources).run(tiled, outcome)
 
     def require_fitting_weights(self) -> None:
         """Refuse a file of weights that is not the model's, even where every slide already has its features."""

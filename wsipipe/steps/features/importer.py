@@ -165,9 +165,10 @@ class Importer:
     def _is_the_cohorts_source(self, paths: Mapping[str, Path]) -> bool:
         """Once a model has been trained on a set, slides from elsewhere are taken to be for that model to score."""
         cards = (read_json(self._space.model_folder(name) / CARD_FILE, ModelCard) for name in self._space.models())
-        if not any(card and card.recipe.features == self._recipe for card in cards):
-            return True
+        trained = [card.cohort.slide_ids for card in cards if card and card.recipe.features == self._recipe]
         cohort = {name: header for name, header in self._stored.items() if header.in_cohort}
+        if not (trained and cohort):  # the features that a model was trained on may have been cleared away
+            return not trained or any(2 * len(paths.keys() & slide_ids) > len(slide_ids) for slide_ids in trained)
         source = self._source and path_hints(self._space, self._source)[0]
         if source and any(Path(str(header.made_with["source"])).is_relative_to(source) for header in cohort.values()):
             return True
@@ -242,7 +243,7 @@ class Importer:
                 f"{file.path} would replace other features, from {old.made_with['source']}. Give another cohort a "
                 f"--name, and another encoder an --encoder; to replace them, delete {path}."
             )
-        self._set.keep_copy(file.slide_id, old)
+        self._set.set_aside(file.slide_id, old)
         self._replaced.append(file.slide_id)
 
     def _fingerprint(self, slide_id: str, features: np.ndarray) -> str:
@@ -286,9 +287,8 @@ def set_aside_outdated(space: Workspace, faulty: Mapping[ForeignFile, SlideError
         for file, error in faulty.items():
             stored = None if isinstance(error, ReadError) else features.file(file.slide_id, verify=False)
             if stored and is_source_of(space, features, file):
-                features.keep_copy(file.slide_id, stored.header)
                 features.results.write_failure(file.slide_id, error)
                 drop_rows_of_slides(space, [file.slide_id])
-                stored.path.unlink()
+                features.set_aside(file.slide_id, stored.header)
                 outdated.append(file.slide_id)
     outcome.name_all("Their files no longer import, so their earlier features were moved to .replaced", outdated)

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,9 +24,11 @@ from wsipipe.resources import run_ahead
 from wsipipe.slides.fingerprint import Stamp, require_stamp, whole_hash
 from wsipipe.slides.formats.openslide_source import LIBRARY_VERSION
 from wsipipe.slides.reading.windows import Block
+from wsipipe.steps.features.reuse import known_patches
 from wsipipe.steps.patches.segmentation import MAX_DAMAGED_SHARE
 from wsipipe.steps.patches.tiler import TiledSlide
 from wsipipe.workspace.arrays import read_arrays
+from wsipipe.workspace.features import FeatureFile
 from wsipipe.workspace.headers import FeatureHeader
 from wsipipe.workspace.outcome import Outcome
 from wsipipe.workspace.result_folder import ResultFolder, grid_results
@@ -54,6 +56,9 @@ class _Job:
     tiled: TiledSlide
     stamp: Stamp = (0, 0, 0)
     coords: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
+    # Of `coords`: the patches that had features already, and those that are to be encoded
+    known_rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    new_rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     reads: Iterator[Callable[[], Block]] = field(default_factory=lambda: iter(()))
     # Only for a large slide, which `tile` does not hash
     hashing: Future[str] | None = None
@@ -78,13 +83,21 @@ class Encoding:
     """One run over any number of slides. A slide that fails costs only itself."""
 
     def __init__(
-        self, recipe: FeatureRecipe, backbone: Backbone, hardware: Hardware, grids_folder: Path, features_folder: Path
+        self,
+        recipe: FeatureRecipe,
+        backbone: Backbone,
+        hardware: Hardware,
+        grids_folder: Path,
+        features_folder: Path,
+        sources: Mapping[str, list[FeatureFile]],
     ) -> None:
         self._recipe, self._backbone, self._hardware = recipe, backbone, hardware
+        # By slide: features of its scan with other regions, whose patches are not encoded again
+        self._sources = sources
         self._grids = grid_results(grids_folder)
         self._features = ResultFolder(features_folder, FeatureHeader)
         self._engines = [Engine(backbone, device, recipe.precision, hardware.batch_size) for device in hardware.devices]
-        self._decoding_s = 0.0
+        self._decoding_s, self._stored_patches = 0.0, 0
 
     def run(self, slides: Sequence[TiledSlide], outcome: Outcome) -> str:
         """Write each slide's features, and return a sentence on the rate and what limited it."""
@@ -105,8 +118,7 @@ class Encoding:
             readers.shutdown(cancel_futures=True)
             hashers.shutdown(wait=False, cancel_futures=True)
             writer.shutdown()
-        encoded = sum(slide.header.patch_count for slide in slides if slide.slide_id not in outcome.failed)
-        return self._describe_rate(pipeline, encoded)
+        return self._describe_rate(pipeline, self._stored_patches)
 
     def _open(self, tiled: TiledSlide) -> _Job:
         job = _Job(tiled)
@@ -116,7 +128,11 @@ class Encoding:
             job.coords = read_arrays(self._grids.path(tiled.slide_id), "coords")["coords"]
             correct = slide.colour_correction() if self._recipe.icc else None
             size_level0_px = tiled.header.patch_size_level0 or 0
-            job.reads = slide.plan_patches(job.coords, size_level0_px, self._recipe.tiling.size_px, correct)
+            job.features, is_known = known_patches(job.coords, self._sources.get(tiled.slide_id, []))
+            job.known_rows, job.new_rows = np.flatnonzero(is_known), np.flatnonzero(~is_known)
+            job.reads = slide.plan_patches(
+                job.coords[job.new_rows], size_level0_px, self._recipe.tiling.size_px, correct
+            )
         except Exception as error:
             job.error = error
         return job
@@ -150,7 +166,7 @@ class Encoding:
                 continue
             self._decoding_s += block.cpu_s
             whole = ~block.damaged if block.damaged.any() else slice(None)
-            yield (job, block.indices[whole]), block.pixels[whole]
+            yield (job, job.new_rows[block.indices[whole]]), block.pixels[whole]
 
     def _finished_jobs(self, results: Iterator[tuple[_Tag, np.ndarray]], progress: Progress) -> Iterator[_Job]:
         for (job, rows), features in results:
@@ -190,7 +206,7 @@ class Encoding:
     def _write(self, job: _Job) -> str | None:
         """Store the slide's features, or else its failure, whose reason is returned."""
         coords, features = job.coords, job.features
-        damaged = len(coords) - sum(map(len, job.encoded))
+        damaged = len(job.new_rows) - sum(map(len, job.encoded))
         try:
             self._require_sound(job, damaged)
         except CancelledError:  # the run was stopped, which is no fault of the slide's
@@ -201,11 +217,12 @@ class Encoding:
         assert features is not None
         if damaged:
             log.warning("%s: %d patches lie on damaged tiles and were left out.", record.slide_id, damaged)
-            kept = np.sort(np.concatenate(job.encoded))
+            kept = np.sort(np.concatenate([job.known_rows, *job.encoded]))
             coords, features = coords[kept], features[kept]
         engine = self._engines[0]
         header = FeatureHeader(
             key=record.key(self._features.folder),
+            scan_key=record.scan_key(self._features.folder),
             patch_count=len(coords),
             patch_size_level0=job.tiled.header.patch_size_level0,
             fingerprint=record.fingerprint,
@@ -224,6 +241,7 @@ class Encoding:
         )
         self._features.write(record.slide_id, header, {"features": features, "coords": coords})
         job.features = None
+        self._stored_patches += len(job.new_rows)
         return None
 
     @staticmethod

@@ -187,7 +187,7 @@ class Removal:
         self._note_withdrawal()
         if self._model:
             renew_comparisons_with(Inventory(self._space), self._model)
-        for note in self._slides:
+        for note in (*leftovers(*self._slides), *self._slides):
             note.unlink()
 
     def _note_withdrawal(self) -> None:
