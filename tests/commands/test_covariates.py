@@ -155,3 +155,11 @@ def test_a_changed_covariate_trains_again_and_a_new_subgroup_does_not(clinical):
     sheet().assign(age=lambda table: table.age[::-1].to_numpy()).to_csv("labels.csv")
     assert "out of date" in str(wsipipe.status())
     assert clinical(**BOTH).done
+
+
+def test_a_score_that_took_a_dash_for_a_blank_is_made_again(clinical):
+    clinical(labels=sheet().assign(ER=lambda rows: np.where(rows.TP53 == "mutant", "-", "+")), covariates="ER")
+    rows = wsipipe.predict().predictions
+    for path in Path("wsipipe-out/predictions/m/slides").iterdir():
+        path.write_text(path.read_text().replace('"scoring_version": 2', '"scoring_version": 1'))
+    assert wsipipe.predict().done == list(rows.slide_id[sheet().TP53.to_numpy() == "mutant"])

@@ -93,3 +93,9 @@ def test_its_export_scores_a_new_slide_as_its_source_did():
     weights = write_weights("weights.safetensors")["weights"]
     scored = wsipipe.predict("elsewhere", model="release", labels="outside.csv", weights=weights, workspace="theirs")
     assert answers(scored.path)["stranger"][1:] == pytest.approx(expected[1:], abs=2e-3)
+
+
+def test_its_threshold_with_covariates_is_out_of_date_and_set_again():
+    assert "Model clinical: out of date, as its training method" in str(wsipipe.status())
+    shutil.copytree("wsipipe-out", "copy")
+    assert wsipipe.train(name="clinical", workspace="copy", **MODELS_SINCE_FORMAT_2["clinical"]).done

@@ -33,6 +33,7 @@ from wsipipe.views.tables import Row
 from wsipipe.workspace.files import read_json
 from wsipipe.workspace.inventory import Inventory
 from wsipipe.workspace.layout import Workspace
+from wsipipe.workspace.migrations import predates_crop_check
 from wsipipe.workspace.models import CARD_FILE, REPORT_FILE, Metrics, ModelCard, read_card
 from wsipipe.workspace.outcome import Outcome
 from wsipipe.workspace.records import read_record
@@ -114,7 +115,8 @@ def _plan(
     earlier = read_json(folder / CARD_FILE, ModelCard)
     study = plan_study(context.space, material, settings, earlier, aggregator)
     require_replaceable(folder, earlier, study, settings)
-    if not (settings.mixed_roi or (earlier and earlier.key == study.key and earlier.training_version >= 5)):
+    was_checked = earlier and earlier.key == study.key and not predates_crop_check(earlier)
+    if not (settings.mixed_roi or was_checked):
         require_cut_alike(context.space, study.cohort, material.regions)
     return _Job(
         name, study, earlier, idle_settings(study.sheet, study.cohort, study.plan, settings, context.given, aggregator)

@@ -1,4 +1,4 @@
-"""Carries results of format 1 over. Its files are read as they are: only what it never recorded is made up for."""
+"""Carries earlier results over. Their files are read as they are: only what they never recorded is made up for."""
 
 from pathlib import Path
 
@@ -70,6 +70,16 @@ def is_unchanged_recipe(card: ModelCard) -> bool:
 def has_flattered_threshold(card: ModelCard) -> bool:
     """Before training version 5, a specificity was set on the very patients that the covariates were fitted to."""
     return bool(card.training_version < 5 and card.recipe.specificity and card.recipe.covariates)
+
+
+def grouped_risks_by_slide(card: ModelCard) -> bool:
+    """Before training version 5, predictions.csv gave each slide a risk group of its own."""
+    return card.training_version < 5 and card.cohort.target.task == "survival"
+
+
+def predates_crop_check(card: ModelCard) -> bool:
+    """Before training version 5, a cohort could mix whole slides and cut ones unasked."""
+    return card.training_version < 5
 
 
 def training_version_of(card: ModelCard) -> int:

@@ -17,6 +17,8 @@ LOCALISATION_FILE, DETECTIONS_FILE = "localisation.csv", "detections.csv"
 # The page of a folder's heatmaps, and the folder in which its pictures wait for the next one
 INDEX_FILE, GLIMPSES_FOLDER = "index.html", ".glimpses"
 
+SCORING_VERSION = 2
+# In an outside report's folder
 TESTED_FILE = ".slides.json"
 
 # Who scored a slide: the folds that held its patient out, all folds for a new patient, or folds that learnt from it.
@@ -43,6 +45,12 @@ class Prediction(Stored, frozen=True):
     fingerprint: str = ""
     # As a sheet or a barcode gave it, with a label or without
     case_id: str | None = None
+    scoring_version: int = 1
+
+    @property
+    def is_misscored(self) -> bool:
+        """Scoring version 1 took the category "-" for a blank."""
+        return self.scoring_version == 1 and not {"-", "–"}.isdisjoint((self.covariates or {}).values())
 
     @property
     def patient(self) -> str | None:

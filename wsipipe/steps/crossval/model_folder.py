@@ -16,7 +16,7 @@ from wsipipe.views.tables import csv_text, held_out_rows, split_rows
 from wsipipe.workspace.files import read_json, write_bytes, write_json
 from wsipipe.workspace.inventory import Inventory
 from wsipipe.workspace.layout import REPLACED, Workspace
-from wsipipe.workspace.migrations import counted_prior_twice
+from wsipipe.workspace.migrations import counted_prior_twice, grouped_risks_by_slide
 from wsipipe.workspace.models import (
     CARD_FILE,
     EXCLUSIONS_FILE,
@@ -110,7 +110,8 @@ def renew_finished(inventory: Inventory, name: str, card: ModelCard, study: Stud
         if not all(_opens(folder / file) for file in names if file.endswith(".safetensors")):
             return None
         write_checksums(folder, names)
-    if not has_its_exhibits(folder) or card.cohort != study.cohort or _has_stale_comparison(inventory, metrics):
+    is_outdated = card.cohort != study.cohort or grouped_risks_by_slide(card) or not has_its_exhibits(folder)
+    if is_outdated or _has_stale_comparison(inventory, metrics):
         return write_findings(inventory, folder, name, with_sources(card, inventory.space, study), metrics.site_audit)
     return metrics
 

@@ -2,11 +2,11 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from wsipipe.errors import ReadError, SlideError, WsipipeError
 from wsipipe.recipes import ImportedRecipe, digest
 from wsipipe.resources import cpu_allowance
 from wsipipe.slides.fingerprint import Stamp, require_stamp, stamp
-from wsipipe.steps.features.encoder_match import LEAST_WIDTH, SLIDES_COMPARED, are_of_another_encoder
+from wsipipe.steps.features.encoder_match import LEAST_WIDTH, are_of_another_encoder, sample_patches
 from wsipipe.user_files import Watchdog
 from wsipipe.workspace.arrays import checksum, read_arrays
 from wsipipe.workspace.batch import for_each_slide
@@ -28,8 +28,6 @@ from wsipipe.workspace.models import CARD_FILE, ModelCard
 from wsipipe.workspace.outcome import Outcome
 from wsipipe.workspace.records import path_hints
 from wsipipe.workspace.retiring import drop_rows_of_slides
-
-T = TypeVar("T")
 
 # Two slides can by chance have the same few patches, such as blank ones.
 _PATCHES_THAT_IDENTIFY = 4
@@ -137,14 +135,14 @@ class Importer:
         folders = sorted(by_folder, key=lambda folder: -len(by_folder[folder]))
         renewed = {file.slide_id for file in files if is_source_of(self._space, self._set, file)}
         if staying := sorted(self._stored.keys() - renewed):
-            known = _sampled_means(staying, lambda name: read_arrays(self._results.path(name), "features")["features"])
+            known = sample_patches(staying, lambda name: read_arrays(self._results.path(name), "features")["features"])
             where = self._results.folder
         else:
             where = folders.pop(0)
-            known = _sampled_means(by_folder[where] if folders else [], lambda file: self._read(file).features)
+            known = sample_patches(by_folder[where] if folders else [], lambda file: self._read(file).features)
         refused: dict[ForeignFile, str] = {}
         for folder in folders:
-            if are_of_another_encoder(known, _sampled_means(by_folder[folder], lambda file: self._read(file).features)):
+            if are_of_another_encoder(known, sample_patches(by_folder[folder], lambda file: self._read(file).features)):
                 reason = (
                     f"The features in {folder} are unrelated to those in {where}, so another encoder made them. Import "
                     "each folder with --encoder NAME. Folders that are given one name join one set."
@@ -254,15 +252,6 @@ class Importer:
             if len(distinct) == _PATCHES_THAT_IDENTIFY:
                 return content
         return digest(content, slide_id)
-
-
-def _sampled_means(slides: Sequence[T], read: Callable[[T], np.ndarray]) -> list[np.ndarray]:
-    """The mean features of a few evenly spread slides. One that cannot be read fails when it is copied."""
-    means = []
-    for slide in slides[:: max(1, len(slides) // SLIDES_COMPARED)][:SLIDES_COMPARED]:
-        with suppress(SlideError):
-            means.append(read(slide).mean(0, np.float32))
-    return means
 
 
 def _source_note(space: Workspace, features: FeatureSet, file: ForeignFile) -> Path:

@@ -44,7 +44,8 @@ def still_current(
         set_names = [prediction.features] if prediction.features else unnamed_sets
         return next(filter(None, (as_repeated(prediction, name) for name in set_names)), None)
 
-    return list(filter(None, (if_current(one) for one in predictions if one.model_key == card.key)))
+    of_model = (one for one in predictions if one.model_key == card.key and not one.is_misscored)
+    return list(filter(None, map(if_current, of_model)))
 
 
 def current_heatmaps(folder: Path, attribution: Attribution, inventory: Inventory) -> dict[str, HeatmapHeader]:

@@ -83,11 +83,11 @@ class Drawing:
         assert subject.slide and subject.file
         file, folder = finer or subject.file, self._folder
         keys, stored = self._keys(subject, file), folder.header(subject.slide_id)
-        known = subject.labelled, subject.covariates
         if (
             stored
             and stored.key in keys
-            and (stored.prediction.labelled, stored.prediction.covariates) == known
+            and self._scoring.is_current(stored.prediction, subject)
+            and stored.prediction.labelled == subject.labelled
             and folder.is_intact(subject.slide_id, stored)
         ):
             return stored, True

@@ -29,7 +29,7 @@ from wsipipe.workspace.freshness import KnownSlide
 from wsipipe.workspace.inventory import Inventory
 from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.outcome import Outcome
-from wsipipe.workspace.predictions import Prediction, prediction_key, read_prediction
+from wsipipe.workspace.predictions import SCORING_VERSION, Prediction, prediction_key, read_prediction
 from wsipipe.workspace.records import id_in_set, read_record
 
 
@@ -262,7 +262,8 @@ class Scoring:
 
     def is_current(self, prediction: Prediction, subject: Subject) -> bool:
         """Whether scoring the slide now would start from what `prediction` did."""
-        return (prediction.key, prediction.covariates) == (self.key(subject), subject.covariates)
+        has_same_inputs = (prediction.key, prediction.covariates) == (self.key(subject), subject.covariates)
+        return has_same_inputs and not prediction.is_misscored
 
     def predict(self, subject: Subject) -> Prediction:
         """Score the slide, or its patient's pooled slides, by the folds that may."""
@@ -306,5 +307,6 @@ class Scoring:
             members=list(map(self._member_id, subject.members)),
             covariates=subject.covariates,
             fingerprint=subject.fingerprint if subject.covariates else "",
+            scoring_version=SCORING_VERSION,
         )
         return self.with_identity(prediction, subject)
