@@ -44,7 +44,7 @@ FORMS = {
     "CSV with decimal commas": lambda: saved("in.csv", lambda name: FRAME.to_csv(name, sep=";", decimal=",")),
     "CSV with labels": lambda: saved("in.csv", FRAME.reset_index(names="Slide ID").assign(label=LABELS).to_csv),
     ".npz": lambda: saved("in.npz", lambda name: np.savez(name, features=VECTORS, patient_id=IDS, label=LABELS)),
-    "DataFrame": lambda: pandas.DataFrame(VECTORS, IDS),
+    "DataFrame": lambda: pandas.DataFrame(VECTORS, IDS).iloc[:, ::-1],
     "dict": lambda: dict(zip(IDS, VECTORS, strict=True)),
 }
 

@@ -12,6 +12,7 @@ from wsipipe.cohort.cells import is_missing, read_numbers
 from wsipipe.cohort.sheets import Sheet, read_sheet
 from wsipipe.errors import WsipipeError
 from wsipipe.names import slide_id_in_cell
+from wsipipe.results import natural_order
 from wsipipe.user_files import SheetSource
 
 MAX_TABLE_MB = 1024
@@ -32,7 +33,9 @@ def read_embeddings(source: SheetSource) -> EmbeddingTable:
     slide_ids = [slide_id_in_cell(cell) for cell in ids]
     for slide_id, count in Counter(slide_ids).items():
         if not slide_id or slide_id.startswith("."):
-            raise WsipipeError(f"{source} has a row whose id is {slide_id!r}. Give it an id that starts with no dot.")
+            raise WsipipeError(
+                f"{source} has a row whose id is {slide_id!r}. Delete it, or give it an id that starts with no dot."
+            )
         if count > 1:
             raise WsipipeError(f"{source} has {count} rows for {slide_id}. Keep one row for each slide.")
     return EmbeddingTable(dict(zip(slide_ids, values, strict=True)), other_columns)
@@ -65,7 +68,10 @@ def _from_sheet(source: SheetSource) -> tuple[list[str], np.ndarray, list[str]]:
     stem, width = max(Counter(one for one in stems if one is not None).items(), key=lambda one: one[1], default=("", 0))
     if width < 2:
         raise WsipipeError(f"{sheet.path} has no numbered columns of features. Name them f0, f1, f2 and so on.")
-    features = [at for at, own in enumerate(stems) if own == stem]
+    # By their numbers, since another cohort's table may have been sorted as text, with f10 before f2.
+    features = sorted(
+        (at for at, own in enumerate(stems) if own == stem), key=lambda at: natural_order(sheet.header[at])
+    )
     id_position = _id_position(sheet, [at for at, own in enumerate(stems) if own != stem])
     others = [name for at, name in enumerate(sheet.header) if name and at != id_position and stems[at] != stem]
     return ["".join(row[id_position : id_position + 1]) for row in sheet.rows], _numbers(sheet, features), others
