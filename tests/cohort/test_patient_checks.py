@@ -31,6 +31,9 @@ def ids(pattern, stems, parts):
         ids("patient_{:03}_node_{}", range(20), range(5)),
         ids("S21-{}-{}", range(12000, 12020), ["A1", "B2"]),
         ids("P{:03}{}", range(20), "ab"),
+        ids("P{:03}DX{}", range(20), [1, 2]),
+        ids("{1}_S{0:03}", range(20), ["HE", "IHC"]),
+        [f"slide{scan:03}_patient{scan // 2}" for scan in range(40)],
         ids("{} {:02}", range(20), [1, 2, 3]),
         ids("{}_{}", ["Abel", "Bose", "Cole", "Dunn", "Ek", "Fry"], ["HE", "PAS"]),
         [*ids("P{:03}{}", range(30), [""]), "P007_rescan"],
@@ -58,7 +61,8 @@ def test_serial_numbers_after_a_patient_are_known_by_their_labels_and_a_blank_ca
         ids("S{}-{}", [19], range(100, 140)) + ids("S{}-{}", [20], range(300, 330)),
         ids("TCGA-ZZ-{:04}-01Z-00-DX{}", range(20), [1, 2]),
         [str(uuid.UUID(bytes=np.random.default_rng(seed).bytes(16))) for seed in range(500)],
-        [np.random.default_rng(seed).bytes(16).hex() for seed in range(500)],
+        [np.random.default_rng(seed).bytes(4).hex() for seed in range(500)],
+        ids("S{}_{}", range(100, 140), ["p53"]),
     ],
 )
 def test_classes_batches_barcodes_and_random_ids_need_none(slide_ids):

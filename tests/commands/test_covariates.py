@@ -163,3 +163,12 @@ def test_a_score_that_took_a_dash_for_a_blank_is_made_again(clinical):
     for path in Path("wsipipe-out/predictions/m/slides").iterdir():
         path.write_text(path.read_text().replace('"scoring_version": 2', '"scoring_version": 1'))
     assert wsipipe.predict().done == list(rows.slide_id[sheet().TP53.to_numpy() == "mutant"])
+
+
+def test_a_later_slide_is_in_its_patients_risk_group(clinical):
+    rows = sheet()
+    trained = clinical(labels=rows[~rows.index.str.endswith("b")], time="months", event="dead").model.predictions
+    table = wsipipe.predict(labels=rows).predictions
+    assert len(table) > len(trained) and list(table.risk_group) == list(
+        trained.set_index("case_id").risk_group[table.case_id]
+    )

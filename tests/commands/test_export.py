@@ -117,6 +117,8 @@ def test_beside_its_source_an_export_leaves_the_training_patients_out(clinical):
         ({"site": lambda rows: rows.sex}, {"covariates": "sex", "group_by": "patient"}, "covariate sex names the"),
         ({"site": lambda rows: rows.sex}, {"target": "site"}, "classes name the sites"),
         ({"race": lambda rows: np.where(rows.case_id < "P0004", "b", "a")}, {"covariates": "race"}, r"'b' \(4 pat"),
+        ({"hospital_name": lambda rows: rows.sex}, {"covariates": "hospital_name"}, "hospital_name names the"),
+        ({"BRCA": lambda rows: 1 * (rows.case_id == "P0001")}, {"covariates": "BRCA"}, r"1.0 \(1 patient"),
         ({"psa": lambda rows: rows.months[rows.case_id < "P0005"]}, {"covariates": "psa"}, "psa is known for so few"),
         ({"months": lambda rows: rows.months[rows.case_id < "P0008"]}, {"folds": 4}, "4 folds for 8 patients"),
         ({"months": lambda rows: rows.months[rows.case_id < "P0012"]}, {"repeats": 6}, "18 folds for 12 patients"),

@@ -98,7 +98,23 @@ def test_an_outside_scan_is_found_by_its_path(study, encoder):
     write_slide(Path("other/s00.svs"), section(seed=70))
     (shown,) = wsipipe.predict("other", weights=encoder["weights"]).done
     assert wsipipe.remove(slide="other/s00.svs", yes=True).done == [shown]
+    with pytest.raises(WsipipeError, match=r"No slide of .* came from other/s00\.svs"):
+        wsipipe.remove(slide="other/s00.svs", yes=True)
     assert naming(shown) == [] and "s00" in wsipipe.open_features()
+
+
+def test_a_slide_that_outside_features_were_drawn_on_leads_to_those(namesakes):
+    path = write_slide(Path("scans/P0003-a.svs"), section(2100, 2100))
+    wsipipe.heatmap(path, features="other", picture_px=400)
+    assert wsipipe.remove(slide=str(path), yes=True).done == [namesakes]
+    assert naming("scans/P0003-a") == [] and "P0003-a" in wsipipe.open_features("CLAM")
+
+
+def test_a_patients_later_slide_is_named_too(clinical):
+    sheet = pandas.read_csv("labels.csv")
+    clinical(labels=sheet[sheet.slide_id != "P0004-b"])
+    clinical(labels=sheet)
+    assert "same patients, which stay: P0004-b" in str(wsipipe.remove(slide="P0004-a"))
 
 
 def test_a_withdrawn_slide_leaves_every_archive_and_then_every_model(study):
@@ -140,9 +156,9 @@ def test_a_removal_that_is_killed_at_any_step_finishes_when_it_is_repeated(names
         pass
 
     shutil.copytree(OUT, "before")
-    wsipipe.remove(slide=namesakes, yes=True)
+    wsipipe.remove(slide=[namesakes, "X0001-a"], yes=True)
     expected = snapshot(OUT)
-    for steps in itertools.count(0, 3):
+    for steps in itertools.count(0, 5):
         shutil.rmtree(OUT)
         shutil.copytree("before", OUT)
         counter = itertools.count()
@@ -159,10 +175,10 @@ def test_a_removal_that_is_killed_at_any_step_finishes_when_it_is_repeated(names
             with monkeypatch.context() as patched:
                 for name in ("rename", "replace", "rmdir", "unlink"):
                     patched.setattr(os, name, dying(getattr(os, name)))
-                wsipipe.remove(slide=namesakes, yes=True)
+                wsipipe.remove(slide=[namesakes, "X0001-a"], yes=True)
             break
         except Killed:
-            wsipipe.remove(slide=namesakes, yes=True)
+            wsipipe.remove(slide=[namesakes, "X0001-a"], yes=True)
         assert {path: kept for path, kept in snapshot(OUT).items() if path.suffix != ".tmp"} == expected, steps
         assert naming(namesakes) == naming("Q0003") == []
     assert steps > 10

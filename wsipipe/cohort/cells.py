@@ -17,7 +17,7 @@ _MISSING_WORDS = re.compile(
     r"\[?(data )?not (available|applicable|evaluated|reported|performed|assessed|done|tested|allowed to collect)\]?"
     r"|\[(unknown|discrepancy|completed|pending|redacted)\]|missing|no data|blank\(s\)|unknown/not reported"
 )
-_SIGN = re.compile(r"\++|\+/-|±")
+_PLUS, _GRADED_PLUS = re.compile(r"\++|\(\++\)|\+ve|\+/-|±"), re.compile(r"[1-3]\+")
 _ANSWERS = {"1": True, "true": True, "yes": True, "y": True, "0": False, "false": False, "no": False, "n": False}
 _STATUS_WORDS = dict.fromkeys(("dead", "deceased", "recurred/progressed", "recurred", "progressed"), True)
 _STATUS_WORDS |= dict.fromkeys(("alive", "living", "diseasefree", "censored"), False)
@@ -43,7 +43,8 @@ def blank_cells(
     """Whether each cell is blank. One of a model's `categories` never is, and a dash beside a plus means negative."""
     different = set(column)
     meaningful = {text_key(name) for name in categories if name}
-    if any(map(_SIGN.fullmatch, different)):
+    # Beside 1+ and 2+, a dash stands for negative unless 0 does.
+    if any(map(_PLUS.fullmatch, different)) or (any(map(_GRADED_PLUS.fullmatch, different)) and "0" not in different):
         meaningful.add("-")
     blank = {cell for cell in different if is_blank(cell) and text_key(cell) not in meaningful}
     return [cell in blank for cell in column]

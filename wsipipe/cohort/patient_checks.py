@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from itertools import count
+from itertools import dropwhile
 
 from wsipipe.cohort.cells import text_key
 from wsipipe.cohort.ids import id_key, tcga_patient
@@ -11,14 +11,19 @@ from wsipipe.cohort.sheets import Sheet
 from wsipipe.errors import WsipipeError
 from wsipipe.results import LabelledBag, counted
 
-# Words end at a separator, and before a last letter that follows a number, as in P017A.
-_WORD_BREAK = re.compile(r"[\W_]+|(?<=\d\d)(?=[a-z]\d?$)")
+_SEPARATOR = re.compile(r"[\W_]+")
+# A word also ends between a number and letters, as in P017A, unless it is a random hexadecimal id.
+_END_OF_NUMBER = re.compile(r"(?<=\d\d)(?=[a-z])")
+_HEXADECIMAL = re.compile(r"(?=.*[a-f].)[0-9a-f]{8,}")
+_PATIENT_WORD = re.compile(r"(?<![a-z])(patient|pat|pt|p|case|subject|subj|donor)[\W_]?\d+")
+_STAINS = frozenset(("he", "h", "e", "hne", "ihc", "pas", "er", "pr", "her2", "ki67"))
 # What tells one patient's slides apart, such as A, 2, DX1 or rescan. It has no serial number.
 _PART_MARK = re.compile(r"(?!.*\d\d).{0,12}")
 # More slides than this under one stem are those of a class, a batch or a hospital.
 _MOST_SLIDES_OF_A_PATIENT = 20
 _FEW_STEMS = 5
 _FEW_SHARED = 3
+_AGREEING_SHARE = 0.9
 _SERIAL_NUMBER = re.compile(r"\d{1,5}")
 _MOST_REFERRED_SHARE = 0.25
 
@@ -29,7 +34,7 @@ def require_named_patients(sheet: Sheet, bags: Sequence[LabelledBag]) -> None:
         return
     parted = [
         siblings
-        for siblings in _by_shared_stem(bags)
+        for siblings in _by_shared_stem(bags) or _by_patient_word(bags)
         if any(bag.case_is_assumed for bag in siblings) and len({bag.group for bag in siblings}) > 1
     ]
     if parted:
@@ -42,12 +47,28 @@ def require_named_patients(sheet: Sheet, bags: Sequence[LabelledBag]) -> None:
         )
 
 
+def _words(slide_id: str) -> list[str]:
+    """The words of an id, less any stain that it starts with."""
+    words = []
+    for word in dropwhile(_STAINS.__contains__, _SEPARATOR.split(id_key(slide_id))):
+        words += [word] if _HEXADECIMAL.fullmatch(word) else _END_OF_NUMBER.split(word)
+    return words
+
+
+def _by_patient_word(bags: Sequence[LabelledBag]) -> list[list[LabelledBag]]:
+    """The bags whose ids have a part such as patient12 or P012 in common, wherever it stands."""
+    by_word = defaultdict(list)
+    for bag in bags:
+        if found := _PATIENT_WORD.search(id_key(bag.slide_ids[0])):
+            by_word[found[0]].append(bag)
+    shared = [own for own in by_word.values() if 1 < len(own) <= _MOST_SLIDES_OF_A_PATIENT]
+    return shared if len(by_word) >= _FEW_STEMS else []
+
+
 def _by_shared_stem(bags: Sequence[LabelledBag]) -> list[list[LabelledBag]]:
     """The bags whose ids start with the same words and look like one patient's, for the shortest stems that do."""
-    words = [_WORD_BREAK.split(id_key(bag.slide_ids[0])) for bag in bags]
-    for stem_words in count(1):
-        if all(len(own) <= stem_words for own in words):
-            break
+    words = [_words(bag.slide_ids[0]) for bag in bags]
+    for stem_words in range(1, max(map(len, words)) + 1):
         by_stem: dict[str, list[tuple[LabelledBag, str]]] = defaultdict(list)
         for bag, own in zip(bags, words, strict=True):
             by_stem[" ".join(own[:stem_words])].append((bag, " ".join(own[stem_words:])))
@@ -62,9 +83,8 @@ def _patients_among(by_stem: dict[str, list[tuple[LabelledBag, str]]]) -> list[l
     shared = {stem: own for stem, own in by_stem.items() if 1 < len(own) <= _MOST_SLIDES_OF_A_PATIENT}
     uses = Counter(rest for own in by_stem.values() for _, rest in own)
     are_many = len(shared) >= _FEW_SHARED
-    labels_agree = len(shared) >= _FEW_STEMS and all(
-        len({(bag.value, bag.event) for bag, _ in own}) == 1 for own in shared.values()
-    )
+    agreeing = sum(len({(bag.value, bag.event) for bag, _ in own}) == 1 for own in shared.values())
+    labels_agree = agreeing >= max(_FEW_STEMS, _AGREEING_SHARE * len(shared))
 
     def is_patient(stem: str) -> bool:
         if not (are_many or re.search(r"\d", stem)):

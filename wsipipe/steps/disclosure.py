@@ -3,6 +3,7 @@
 What would tell cannot be left out of an export, since the model needs it to score. So such a model is refused.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -15,8 +16,9 @@ from wsipipe.errors import WsipipeError
 from wsipipe.results import Cohort, Plan, Value, counted
 from wsipipe.workspace.models import ModelCard
 
+_NAMES_A_HOSPITAL = re.compile(r"(?<![a-z])(hospital|institut(e|ion)|cent(er|re)|clinic|lab(oratory)?)(?![a-z])", re.I)
 _FEWEST_PATIENTS = 3
-# A category is rare below both of these.
+# Above the fewest, a category is still rare while it is below both of these.
 _RARE_PATIENTS, _RARE_SHARE = 5, 0.1
 # A patient's leverage is 1 over the size of the smallest group that sums of the folds' means can single them out in.
 # A mean and a standard deviation give away both values of a pair.
@@ -29,11 +31,19 @@ def require_anonymous(folder: Path, card: ModelCard) -> None:
         raise WsipipeError(f"{folder} cannot be released as it is. {' '.join(obstacles)} Then export that model.")
 
 
+def _named_sites(cohort: Cohort, values: Mapping[str, Value]) -> set[tuple[str, str]]:
+    """Each category with each site that it occurs at."""
+    pairs = ((values[bag.name], bag.site) for bag in cohort.bags)
+    return {(text_key(value), text_key(site or "")) for value, site in pairs if isinstance(value, str)}
+
+
 def _holds_sites(cohort: Cohort, column: str, values: Mapping[str, Value]) -> bool:
-    pairs = [(value, bag.site) for bag in cohort.bags if isinstance(value := values[bag.name], str)]
-    return bool(pairs) and (
-        is_site_heading(column) or all(text_key(one) == text_key(site or "") for one, site in pairs)
-    )
+    """By its heading, or because its categories go one to one with the sites. Two could do that by chance."""
+    pairs = _named_sites(cohort, values)
+    categories, sites = {category for category, _ in pairs}, {site for _, site in pairs}
+    follows_sites = len(pairs) == len(categories) == len(sites) > (1 if "site" in column.casefold() else 2)
+    has_heading = is_site_heading(column) or bool(_NAMES_A_HOSPITAL.search(column))
+    return bool(pairs) and (has_heading or follows_sites or all(category == site for category, site in pairs))
 
 
 def _names_of_sites(cohort: Cohort) -> Iterator[str]:
@@ -41,8 +51,8 @@ def _names_of_sites(cohort: Cohort) -> Iterator[str]:
         if _holds_sites(cohort, column, values):
             yield f"Its covariate {column} names the sites, and is of no use at a new one: train it without that."
     classes = cohort.target.classes
-    labels = {bag.name: classes[int(bag.value)] if classes else None for bag in cohort.bags}
-    if _holds_sites(cohort, "", labels):
+    pairs = _named_sites(cohort, {bag.name: classes[int(bag.value)] if classes else None for bag in cohort.bags})
+    if pairs and all(name == site for name, site in pairs):
         yield "Its classes name the sites: train it on a column of codes for them."
 
 
@@ -51,8 +61,11 @@ def _rare_categories(cohort: Cohort) -> Iterator[str]:
     for column, values in cohort.covariates.items():
         patients = defaultdict(set)
         for bag in cohort.bags:
-            if isinstance(category := values[bag.name], str):
-                patients[category].add(bag.case_id)
+            if (value := values[bag.name]) is not None:
+                patients[value].add(bag.case_id)
+        # The mean of a column of 0 and 1 counts its patients as a category's name would.
+        if len(patients) > 2 and not any(isinstance(value, str) for value in patients):
+            continue
         rare = [f"{name!r} ({counted(len(own), 'patient')})" for name, own in patients.items() if len(own) < fewest]
         if rare and not _holds_sites(cohort, column, values):
             yield (
@@ -65,10 +78,11 @@ def _telling_means(card: ModelCard) -> Iterator[str]:
     """Each fold stores the means of its training patients' features, labels and covariates."""
     cohort, plan = card.cohort, card.plan
     if _can_single_out(cohort, plan, range(len(cohort.bags))):
+        is_repeated = any(fold.repeat for fold in plan.folds)
+        remedy = "fewer --repeats" if is_repeated else f"folds that each test at least {_FEWEST_PATIENTS} patients"
         yield (
             f"It has {counted(len(plan.folds), 'fold')} for {counted(cohort.counts[-1].patients, 'patient')}, and the "
-            "differences between the folds' means would give single patients' values away: train it with fewer --folds "
-            f"or --repeats, so that each fold tests at least {_FEWEST_PATIENTS} patients."
+            f"differences between the folds' means would give single patients' values away: train it with {remedy}."
         )
         return
     for column, values in cohort.covariates.items():

@@ -24,6 +24,7 @@ from wsipipe.results import (
 from wsipipe.slides.fingerprint import whole_hash
 from wsipipe.stats.covariates import Coding, CovariateModel
 from wsipipe.workspace.files import Stored, read_json, write_json
+from wsipipe.workspace.layout import Workspace
 
 CARD_FILE, METRICS_FILE, REPORT_FILE, NOVELTY_FILE = "model.json", "metrics.json", "report.html", "novelty.safetensors"
 PREDICTIONS_FILE, SPLITS_FILE, EXCLUSIONS_FILE = "predictions.csv", "splits.csv", "exclusions.csv"
@@ -174,6 +175,12 @@ def read_card(folder: Path) -> ModelCard:
     raise DamagedModelError(
         f"{folder / CARD_FILE} is missing or damaged. Copy the whole model folder again, or train anew."
     )
+
+
+def read_all_cards(workspace: Workspace) -> dict[Path, ModelCard]:
+    """By folder: the sound cards of the present models, and then of the replaced ones."""
+    folders = [*map(workspace.model_folder, workspace.models()), *workspace.replaced_models()]
+    return {folder: card for folder in folders if (card := read_json(folder / CARD_FILE, ModelCard))}
 
 
 class _Checksums(Stored, frozen=True):

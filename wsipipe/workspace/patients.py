@@ -59,20 +59,13 @@ class Patients:
         """The patients of all scans that have gone by this id."""
         return list(self._by_name[id_key(name)].values())
 
-    def relatives(self, name: str, fingerprints: Collection[str]) -> set[str]:
-        """The ids of the slides that a sheet has given the same patient as these scans."""
-        relatives = set()
-        for links in self._by_file.values():
-            own = {link.case_id for link in links if link.name == name and link.fingerprint in fingerprints}
-            relatives |= {link.name for link in links if link.case_id in own}
-        return relatives
+    def relatives(self, scans: Iterable[tuple[str, str]]) -> set[str]:
+        """The ids of all slides of these scans' patients. A scan is an id and a fingerprint."""
+        own = {id_key(case_id) for scan in scans if (case_id := self.of_scan(*scan))}
+        return {link.name for links in self._by_file.values() for link in links if id_key(link.case_id) in own}
 
-    def forget(self, slides: Iterable[tuple[str, Collection[str], bool]]) -> None:
-        """Delete the links of each slide, given as its id, its scans, and whether all links of that id are its own."""
-        scans, names = set(), set()
-        for name, fingerprints, is_only_one in slides:
-            scans |= {(name, fingerprint) for fingerprint in fingerprints}
-            names |= {name} if is_only_one else set()
+    def forget(self, scans: Collection[tuple[str, str]], names: Collection[str]) -> None:
+        """Delete the links of these `scans`, and every link of these `names`."""
         for path, links in self._by_file.items():
             kept = [link for link in links if link.name not in names and (link.name, link.fingerprint) not in scans]
             if len(kept) < len(links):

@@ -46,6 +46,11 @@ def read_annotations(
         ) from error
 
 
+def read_unplaced(path: Path) -> list[Annotation]:
+    """The file's areas without their slide, for when only their classes matter."""
+    return read_annotations(path, (0, 0), lambda points_nm: points_nm / 1000, may_be_blank=True)
+
+
 def _parse(path: Path, text: str, bounds_origin_px: tuple[int, int], px_from_nm: PxFromNm | None) -> list[Annotation]:
     if text.startswith(("{", "[")):
         return read_qupath(json.loads(text), bounds_origin_px)

@@ -30,11 +30,9 @@ def require_cut_alike(space: Workspace, cohort: Cohort, regions: Mapping[str, st
 
 def _cuts_down(space: Workspace, regions: str) -> bool:
     """A file that only corrects the mask, or leaves out artefacts, does not."""
-    from wsipipe.slides.tissue.annotations import read_annotations  # shapely is slow to import
+    from wsipipe.slides.tissue.annotations import read_unplaced  # shapely is slow to import
     from wsipipe.slides.tissue.regions import restricts_tissue
 
     with suppress(SlideError):
-        # Only the areas' classes matter here, so they need not be placed on the slide.
-        areas = read_annotations(space.regions_folder / as_system(regions), (0, 0), lambda points_nm: points_nm / 1000)
-        return any(map(restricts_tissue, areas))
+        return any(map(restricts_tissue, read_unplaced(space.regions_folder / as_system(regions))))
     return True

@@ -271,13 +271,13 @@ def is_source_of(space: Workspace, features: FeatureSet, file: ForeignFile) -> b
 def set_aside_outdated(space: Workspace, faulty: Mapping[ForeignFile, SlideError], outcome: Outcome) -> None:
     """A file that was made again and is now unusable must not live on in the features that it once gave."""
     recipes = (file.recipe for file in space.feature_sets().values())
-    outdated = []
-    for features in (FeatureSet(space, recipe) for recipe in recipes if isinstance(recipe, ImportedRecipe)):
-        for file, error in faulty.items():
-            stored = None if isinstance(error, ReadError) else features.file(file.slide_id, verify=False)
-            if stored and is_source_of(space, features, file):
-                features.results.write_failure(file.slide_id, error)
-                drop_rows_of_slides(space, [file.slide_id])
-                features.set_aside(file.slide_id, stored.header)
-                outdated.append(file.slide_id)
-    outcome.name_all("Their files no longer import, so their earlier features were moved to .replaced", outdated)
+    sets = [FeatureSet(space, recipe) for recipe in recipes if isinstance(recipe, ImportedRecipe)]
+    unusable = [file for file, error in faulty.items() if not isinstance(error, ReadError)]
+    outdated = [(features, file) for features in sets for file in unusable if is_source_of(space, features, file)]
+    slide_ids = [file.slide_id for _, file in outdated]
+    drop_rows_of_slides(space, slide_ids)
+    for features, file in outdated:
+        features.results.write_failure(file.slide_id, faulty[file])
+        if stored := features.file(file.slide_id, verify=False):
+            features.set_aside(file.slide_id, stored.header)
+    outcome.name_all("Their files no longer import, so their earlier features were moved to .replaced", slide_ids)

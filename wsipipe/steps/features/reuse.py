@@ -36,10 +36,8 @@ def set_aside_other_regions(features: FeatureSet, slides: Sequence[TiledSlide]) 
 
 
 def _is_of_scan(header: FeatureHeader, record: SlideRecord, features: FeatureSet) -> bool:
-    return header.key == record.key(features.folder) or record.scan_key(features.folder) in (
-        header.key,
-        header.scan_key,
-    )
+    has_same_regions = header.key == record.key(features.folder)
+    return has_same_regions or record.scan_key(features.folder) in (header.key, header.scan_key)
 
 
 def _may_be_of_scan(header: FeatureHeader, record: SlideRecord, features: FeatureSet) -> bool:

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from wsipipe.cohort.kinship import Kin, Kinship
 from wsipipe.results import LabelledBag, Value
-from wsipipe.workspace.files import read_json
 from wsipipe.workspace.layout import Workspace
-from wsipipe.workspace.models import CARD_FILE, ModelCard, exported_key
+from wsipipe.workspace.models import ModelCard, exported_key, read_all_cards
 from wsipipe.workspace.patients import Patients
 from wsipipe.workspace.predictions import Basis, Prediction
 
@@ -21,9 +20,7 @@ class Scorers(NamedTuple):
 
 
 def _source_of(space: Workspace, export: ModelCard) -> ModelCard | None:
-    folders = [*map(space.model_folder, space.models()), *space.replaced_models()]
-    cards = (read_json(folder / CARD_FILE, ModelCard) for folder in folders)
-    return next((card for card in cards if card and exported_key(card.key) == export.key), None)
+    return next((card for card in read_all_cards(space).values() if exported_key(card.key) == export.key), None)
 
 
 class Attribution:

@@ -12,7 +12,7 @@ from wsipipe.diagnoses import is_tumour, is_tumour_free, positivity
 from wsipipe.errors import SlideError
 from wsipipe.results import LabelledBag, Target
 from wsipipe.slides.slide import Slide
-from wsipipe.slides.tissue.annotations import read_annotations
+from wsipipe.slides.tissue.annotations import read_annotations, read_unplaced
 from wsipipe.slides.tissue.lesions import tumour_area, tumour_outlines
 from wsipipe.steps.annotation_files import AnnotationFolder
 
@@ -45,8 +45,7 @@ class Outlines:
         if (path, with_unnamed) not in self._found:
             areas = []
             with suppress(SlideError):  # it fails by name when its slide is judged
-                # Only the classes matter here, so any placing will do.
-                areas = read_annotations(path, (0, 0), lambda nm: nm / 1000, may_be_blank=True)
+                areas = read_unplaced(path)
             self._found[path, with_unnamed] = bool(tumour_outlines(areas, with_unnamed=with_unnamed))
         return self._found[path, with_unnamed]
 

@@ -196,9 +196,8 @@ class Scoring:
             record = None if self.features.is_imported else read_record(self.space, member)
             other = self.stored(record.name if record else member, KnownSlide(self.space, record) if record else None)
             self._recall(other)
-            if other.fingerprint == scans.get(member, other.fingerprint) and self._patient(other) == self._patient(
-                first
-            ):
+            is_as_trained = other.fingerprint == scans.get(member, other.fingerprint)
+            if is_as_trained and self._patient(other) == self._patient(first):
                 pool.append(other)
                 if self._is_training_slide(other) == self._is_training_slide(first):
                     other.pool = pool

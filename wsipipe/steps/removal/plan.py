@@ -12,9 +12,9 @@ from wsipipe.results import counted
 from wsipipe.steps.crossval.model_folder import renew_comparisons_with
 from wsipipe.steps.patches.cohort_page import write_cohort_page
 from wsipipe.steps.removal.meant import MeantSlide, SlideIndex
-from wsipipe.steps.removal.traces import CHECKPOINTS, Traces
+from wsipipe.steps.removal.traces import Traces
 from wsipipe.workspace.arrays import intact_note
-from wsipipe.workspace.files import discard, finish_discarding, leftovers, read_json, write_bytes, write_json
+from wsipipe.workspace.files import Stored, discard, finish_discarding, leftovers, read_json, write_bytes, write_json
 from wsipipe.workspace.inventory import Inventory
 from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.models import CARD_FILE, METRICS_FILE, WITHDRAWAL_FILE, Metrics, ModelCard
@@ -22,6 +22,12 @@ from wsipipe.workspace.outcome import some_of
 from wsipipe.workspace.patients import Patients
 from wsipipe.workspace.records import VARIANT_SUFFIX
 from wsipipe.workspace.retiring import drop_rows
+
+
+class _Unfinished(Stored, frozen=True):
+    """A note of the slides that are being removed. Once some of a slide has gone, its id no longer leads to it."""
+
+    slides: list[MeantSlide]
 
 
 class Removal:
@@ -38,8 +44,8 @@ class Removal:
         }
         self._paths: list[Path] = []
         self._rows: dict[Path, set[str]] = {}
-        # By the file that notes it while it is being removed
-        self._slides: dict[Path, MeantSlide] = {}
+        self._slides: list[MeantSlide] = []
+        self._note: Path | None = None
         self._trained: list[str] = []
         self._model: str | None = None
         self.slide_ids: list[str] = []
@@ -87,17 +93,20 @@ class Removal:
 
     def add_slides(self, wanted: Iterable[str]) -> None:
         """With all their results. Models that were trained on them stay."""
-        for given in wanted:
-            note = self._space.root / ".removing" / f"{digest(given)}.json"
-            self._slides[note] = read_json(note, MeantSlide) or self._found(given)
-        slides = list(self._slides.values())
+        wanted = sorted(set(wanted))
+        self._note = self._space.root / ".removing" / f"{digest(wanted)}.json"
+        unfinished = read_json(self._note, _Unfinished)
+        self._slides = slides = unfinished.slides if unfinished else list(map(self._index.find, wanted))
+        traces = Traces(self._inventory, self._index, slides)
+        for given, slide in () if unfinished else zip(wanted, slides, strict=True):
+            self._require_found(given, slide, traces)
+
         shown = sorted({slide.ids[0] for slide in slides})
         self.slide_ids = shown + [
             one + VARIANT_SUFFIX for one in shown if one + VARIANT_SUFFIX in self._inventory.records
         ]
         self.lines.append(f"{counted(len(shown), 'slide')}: {some_of(shown)}")
 
-        traces = Traces(self._inventory, self._index, slides)
         self._rows = traces.rows
         for title, paths in traces.paths.items():
             self._paths += [*map(intact_note, paths), *leftovers(*paths)]
@@ -105,15 +114,12 @@ class Removal:
         self.lines.append("  their rows in the tables of predictions, and the notes of whose slides they are")
         self._name_what_stays(slides, traces)
 
-    def _found(self, given: str) -> MeantSlide:
+    def _require_found(self, given: str, slide: MeantSlide, traces: Traces) -> None:
         """A slide that has gone already is still found by what a model or an archive holds of it."""
-        slide, known = self._index.find(given), self._index.known_ids
-        if not known.isdisjoint(slide.ids) or any(slide.name in self._index.imported[name] for name in slide.sets):
-            return slide
-        traces = Traces(self._inventory, self._index, [slide])
-        results = (path for title, paths in traces.paths.items() if title != CHECKPOINTS for path in paths)
-        if any(map(os.path.lexists, results)) or any(map(traces.learnt_from, self._index.cards.values())):
-            return slide
+        known = self._index.known_ids
+        is_imported = any(slide.name in self._index.imported[name] for name in slide.sets)
+        if is_imported or not known.isdisjoint(slide.ids) or slide.name in traces.found_names:
+            return
         near = get_close_matches(slide_id_in_cell(given), known)
         remedy = f"Did you mean {' or '.join(near)}?" if near else "`wsipipe status --all` lists them."
         raise WsipipeError(f"{self._space.root} has no slide {given!r}, so nothing was removed. {remedy}")
@@ -137,7 +143,7 @@ class Removal:
             "Other slides with the same id, which stay", {other for slide in slides for other in slide.namesakes}
         )
         names = {slide.name for slide in slides}
-        relatives = {other for slide in slides for other in self._patients.relatives(slide.name, slide.fingerprints)}
+        relatives = self._patients.relatives((slide.name, scan) for slide in slides for scan in slide.fingerprints)
         self._affects("Other slides of the same patients, which stay", (relatives - names) & self._index.known_ids)
         scans = {scan for slide in slides for scan in slide.fingerprints}
         copies = {slide_id for slide_id, record in self._inventory.records.items() if record.fingerprint in scans}
@@ -171,23 +177,25 @@ class Removal:
 
     def carry_out(self) -> None:
         """Delete, and bring up to date the tables and pages that named what has gone."""
-        if any(note.exists() for note in self._slides):
+        if self._note and self._note.exists():
             finish_discarding(self._space.root)
-        # Once some of a slide has gone, its id could be taken for a namesake's, or for none.
-        for note, slide in self._slides.items():
-            write_json(note, slide)
+        elif self._note:
+            write_json(self._note, _Unfinished(self._slides))
         for table, slide_ids in self._rows.items():
             drop_rows(table, slide_ids)
         for path in self._paths:
             discard(path)
-        self._patients.forget((slide.name, slide.fingerprints, not slide.namesakes) for slide in self._slides.values())
+        self._patients.forget(
+            scans={(slide.name, scan) for slide in self._slides for scan in slide.fingerprints},
+            names={slide.name for slide in self._slides if not slide.namesakes},
+        )
         for tiling in self._space.tilings().values() if self._slides else ():
             if tiling.origin != "derived":
                 write_cohort_page(self._space, tiling.recipe, {})
         self._note_withdrawal()
         if self._model:
             renew_comparisons_with(Inventory(self._space), self._model)
-        for note in (*leftovers(*self._slides), *self._slides):
+        for note in (*leftovers(self._note), self._note) if self._note else ():
             note.unlink()
 
     def _note_withdrawal(self) -> None:

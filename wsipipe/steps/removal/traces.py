@@ -32,9 +32,7 @@ from wsipipe.workspace.predictions import (
 from wsipipe.workspace.records import record_path, without_id_suffix
 from wsipipe.workspace.retiring import table_rows
 
-CHECKPOINTS = "checkpoints of unfinished training"
-
-_WARNING = re.compile(r'<p class="warning[^>]*>([^<]*)')
+_PARAGRAPH = re.compile(r"<p\b[^>]*>([^<]*)")
 
 
 class Traces:
@@ -52,6 +50,8 @@ class Traces:
         # The plain ids that no other slide shares, so that text which has one speaks of a slide that goes
         self._unshared_names = {slide.name for slide in slides if slide.name in slide.ids and not slide.namesakes}
         self._slide_files: set[str] = set()
+        # The names of the slides that have a prediction, a heatmap or features anywhere, or that a model learnt from
+        self.found_names: set[str] = set()
         self.rows: dict[Path, set[str]] = {}
         self.paths: dict[str, list[Path]] = {"pages and reports that show them, which can be made again": []}
         (self._pages,) = self.paths.values()
@@ -89,7 +89,9 @@ class Traces:
                 going.add(prediction.slide_id)
             else:
                 of_others.add(prediction.slide_id)
-            self._slide_files |= {prediction.path} if is_own else set()
+            if is_own:
+                self._slide_files.add(prediction.path)
+                self.found_names |= {prediction.slide_id, without_id_suffix(prediction.slide_id)}
         return going, (self._ids - of_others) | going
 
     def _add_predictions(self) -> None:
@@ -132,10 +134,11 @@ class Traces:
                 self._add("patterns", patterns)
 
     def _add_comparisons(self) -> None:
-        """Only their warnings name slides."""
+        """Their tables have no slides, but their text may name some."""
         for page in self._root.glob(f"comparisons/[!.]*/{PAGE_FILE}"):
-            warnings = html.unescape(" ".join(_WARNING.findall(page.read_text("utf-8", errors="replace"))))
-            if any(re.search(rf"[:,] {re.escape(name)}[,. ]", warnings) for name in self._ids & self._by_name.keys()):
+            text = html.unescape(" ".join(_PARAGRAPH.findall(page.read_text("utf-8", errors="replace"))))
+            names = (name for name in self._ids & self._by_name.keys() if name in text)
+            if any(re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w-]|\.\d)", text) for name in names):
                 self._pages.append(page.parent)
 
     def _add_features(self) -> None:
@@ -147,6 +150,8 @@ class Traces:
             if set_name in self._inventory.recipes:
                 features = self._inventory.feature_set(set_name)
                 self._add("earlier features", (path for slide_id in own for path in features.kept_copies(slide_id)))
+                self.found_names |= set(filter(features.kept_copies, own))
+            self.found_names |= {slide_id for slide_id in own if (folder / file_name(slide_id, ".failed")).exists()}
 
     def _add_grids_and_records(self) -> None:
         """A slide that was only drawn has a record under an id of its own, which its heatmaps lead to."""
@@ -174,17 +179,23 @@ class Traces:
         return sorted((present | earlier) - kept)
 
     def _add_models(self) -> None:
+        for card in self._index.cards.values():
+            self.found_names |= self._learnt_by(card)
         replaced = (folder for folder in self._index.cards if folder.parent.name == REPLACED)
         trained = (folder for folder in replaced if self.learnt_from(self._index.cards[folder]))
         self._add("replaced models that learnt from them", trained)
         if any(slide.name in slide.ids for slide in self._slides) or any(
             map(self.learnt_from, self._index.cards.values())
         ):
-            self._add(CHECKPOINTS, self._root.glob("models/.*.tmp/"))
+            self._add("checkpoints of unfinished training", self._root.glob("models/.*.tmp/"))
+
+    def _learnt_by(self, card: ModelCard) -> set[str]:
+        set_name = card.recipe.features.name
+        return {name for name in self._by_name.keys() & card.cohort.slide_ids if self._owns(name, set_name)}
 
     def learnt_from(self, card: ModelCard) -> bool:
         """Whether the model's cohort has any of the slides."""
-        return any(self._owns(name, card.recipe.features.name) for name in self._by_name.keys() & card.cohort.slide_ids)
+        return bool(self._learnt_by(card))
 
     def lists_as_left_out(self, card: ModelCard) -> bool:
         """Whether the model names any of the slides among those that it did not use."""
