@@ -34,6 +34,7 @@ def ids(pattern, stems, parts):
         ids("P{:03}DX{}", range(20), [1, 2]),
         ids("{1}_S{0:03}", range(20), ["HE", "IHC"]),
         [f"slide{scan:03}_patient{scan // 2}" for scan in range(40)],
+        ids("{1}_HE_{0:03}", range(20), ["PrimaryTumor", "LymphNode"]),
         ids("{} {:02}", range(20), [1, 2, 3]),
         ids("{}_{}", ["Abel", "Bose", "Cole", "Dunn", "Ek", "Fry"], ["HE", "PAS"]),
         [*ids("P{:03}{}", range(30), [""]), "P007_rescan"],
@@ -62,6 +63,7 @@ def test_serial_numbers_after_a_patient_are_known_by_their_labels_and_a_blank_ca
         ids("TCGA-ZZ-{:04}-01Z-00-DX{}", range(20), [1, 2]),
         [str(uuid.UUID(bytes=np.random.default_rng(seed).bytes(16))) for seed in range(500)],
         [np.random.default_rng(seed).bytes(4).hex() for seed in range(500)],
+        ids("S{}-{}", range(10, 22), [1663, 2040, 3310]),
         ids("S{}_{}", range(100, 140), ["p53"]),
     ],
 )
@@ -82,3 +84,8 @@ def test_a_referred_patient_stays_one_and_is_named():
     case_ids = [f"P{n}" for n in (*range(10), *range(9, 19))]
     cohort = check([f"s{n}" for n in range(20)], case_id=case_ids, site=["Bern"] * 10 + ["Lyon"] * 10)
     assert len({bag.group for bag in cohort.bags}) == 19 and "such as P9, are from several sites" in cohort.notes[0]
+
+
+def test_ids_that_pandas_has_rounded_are_refused():
+    with pytest.raises(WsipipeError, match="pandas has rounded"):
+        check(["a", "b", "c"], case_id=[123456789012345678.0, 123456789012345679.0, None])

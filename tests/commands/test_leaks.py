@@ -30,6 +30,20 @@ def test_a_second_hospitals_patient_numbers_are_not_taken_for_the_firsts(clinica
     assert "Held out, 30 slides" in str(answered)
 
 
+def test_without_sites_other_labels_show_that_the_numbers_are_other_peoples(clinical):
+    own, outside = (pandas.read_csv(path) for path in ("labels.csv", "outside/clinical.csv"))
+    clinical(labels=own.assign(case_id=own.case_id.str[3:]))
+    with pytest.raises(WsipipeError, match=r"24 case_ids are those of the model's patients, but \d+ of them"):
+        wsipipe.predict(features="outside", labels=outside.assign(case_id=outside.case_id.str[3:]))
+
+
+def test_naming_patients_after_training_keeps_the_folds_even(clinical):
+    sheet = pandas.read_csv("labels.csv")[:100]
+    clinical(labels=sheet.assign(case_id=sheet.slide_id), folds=5)
+    pairs = sheet.sort_values("label").assign(case_id=np.arange(100) // 2)
+    assert set(clinical(labels=pairs, folds=5).model.predictions.fold.value_counts()) <= {18, 20, 22}
+
+
 @pytest.mark.parametrize(("flag", "column"), [("event", "censorship"), ("event", "CNSR"), ("censored", "dead")])
 def test_a_status_column_that_contradicts_its_flag_is_refused(clinical, flag, column):
     sheet, other = pandas.read_csv("labels.csv"), {"event": "censored", "censored": "event"}[flag]

@@ -149,6 +149,20 @@ def test_only_the_reports_and_pooled_scores_that_hold_a_slide_go(clinical):
     assert "same patients, which stay: X0004-b" in str(wsipipe.remove(slide="X0004-a", yes=True))
     assert (own.exists(), other.exists(), naming("X0004-a")) == (False, True, [])
     assert "X0004-b" not in table(OUT / "predictions/m.csv")
+    wsipipe.remove(slide="P0004-a", yes=True)
+    wsipipe.predict(features="CLAM")
+    assert not [path for path in naming("P0004-a") if path.startswith("predictions")]
+
+
+def test_a_slide_that_models_only_left_out_goes_from_their_lists_and_they_stay(clinical):
+    sheet = pandas.read_csv("labels.csv").set_index("slide_id")
+    sheet.loc["P0001-a", "label"] = None
+    for labels in (sheet, sheet.drop("P0002-a")):
+        clinical(labels=labels)
+    wsipipe.remove(slide="P0001-a", yes=True)
+    assert naming("P0001") == [] and wsipipe.export(to="release").path.is_dir()
+    (replaced,) = OUT.glob("models/.replaced/*")
+    assert len(wsipipe.load_model(replaced).predictions) == len(sheet) - 1
 
 
 def test_a_removal_that_is_killed_at_any_step_finishes_when_it_is_repeated(namesakes, monkeypatch):

@@ -16,7 +16,10 @@ _SEPARATOR = re.compile(r"[\W_]+")
 _END_OF_NUMBER = re.compile(r"(?<=\d\d)(?=[a-z])")
 _HEXADECIMAL = re.compile(r"(?=.*[a-f].)[0-9a-f]{8,}")
 _PATIENT_WORD = re.compile(r"(?<![a-z])(patient|pat|pt|p|case|subject|subj|donor)[\W_]?\d+")
-_STAINS = frozenset(("he", "h", "e", "hne", "ihc", "pas", "er", "pr", "her2", "ki67"))
+# Stains, specimens and times, which may come before the patient in an id
+_KINDS_OF_SLIDE = {"he", "h", "e", "hne", "ihc", "pas", "er", "pr", "her2", "ki67", "frozen", "ffpe", "pre", "post"}
+_KINDS_OF_SLIDE |= {"primary", "primarytumor", "lymphnode", "ln", "biopsy", "resection", "left", "right"}
+_LARGE_NUMBER = re.compile(r"[1-9]\d\d")
 # What tells one patient's slides apart, such as A, 2, DX1 or rescan. It has no serial number.
 _PART_MARK = re.compile(r"(?!.*\d\d).{0,12}")
 # More slides than this under one stem are those of a class, a batch or a hospital.
@@ -48,9 +51,9 @@ def require_named_patients(sheet: Sheet, bags: Sequence[LabelledBag]) -> None:
 
 
 def _words(slide_id: str) -> list[str]:
-    """The words of an id, less any stain that it starts with."""
+    """The words of an id, less any kinds of slide that it starts with."""
     words = []
-    for word in dropwhile(_STAINS.__contains__, _SEPARATOR.split(id_key(slide_id))):
+    for word in dropwhile(_KINDS_OF_SLIDE.__contains__, _SEPARATOR.split(id_key(slide_id))):
         words += [word] if _HEXADECIMAL.fullmatch(word) else _END_OF_NUMBER.split(word)
     return words
 
@@ -86,10 +89,13 @@ def _patients_among(by_stem: dict[str, list[tuple[LabelledBag, str]]]) -> list[l
     agreeing = sum(len({(bag.value, bag.event) for bag, _ in own}) == 1 for own in shared.values())
     labels_agree = agreeing >= max(_FEW_STEMS, _AGREEING_SHARE * len(shared))
 
+    def marks_a_part(rest: str) -> bool:
+        return bool(_PART_MARK.fullmatch(rest)) or (uses[rest] > 1 and not _LARGE_NUMBER.search(rest))
+
     def is_patient(stem: str) -> bool:
         if not (are_many or re.search(r"\d", stem)):
             return False
-        return labels_agree or all(_PART_MARK.fullmatch(rest) or uses[rest] > 1 for _, rest in shared[stem])
+        return labels_agree or all(marks_a_part(rest) for _, rest in shared[stem])
 
     return [[bag for bag, _ in own] for stem, own in shared.items() if is_patient(stem)]
 
@@ -149,4 +155,28 @@ def require_unique_case_ids(
             f"cannot be told apart between sites, such as {case_id} at {first} and at {second}. If these are different "
             f"people, put the site into this sheet's case_id, as in {second}-{case_id}. If they are the same people, "
             "give each patient one site, or leave the site blank."
+        )
+
+
+def require_same_people(sheet: Sheet, given: Iterable[LabelledBag], trained: Sequence[LabelledBag]) -> None:
+    """Refuse new slides that have the case ids of a model's patients, but often not their labels.
+
+    That shows another hospital's numbering where a site is not known on both sides.
+    """
+    labels = defaultdict(set)
+    for bag in trained:
+        labels[id_key(bag.case_id)].add((bag.value, bag.event))
+    has_sites = any(bag.site for bag in trained)
+
+    def may_be_another(bag: LabelledBag) -> bool:
+        is_local = _SERIAL_NUMBER.fullmatch(bag.case_id) or (bag.site and not has_sites)
+        return bool(is_local) and not (bag.case_is_assumed or tcga_patient(bag.case_id))
+
+    shared = {bag.case_id: bag for bag in given if id_key(bag.case_id) in labels and may_be_another(bag)}
+    differing = [case_id for case_id, bag in shared.items() if (bag.value, bag.event) not in labels[id_key(case_id)]]
+    if len(differing) >= max(_FEW_SHARED, (1 - _AGREEING_SHARE) * len(shared)):
+        raise WsipipeError(
+            f"{sheet.path}: {len(shared):,} case_ids are those of the model's patients, but {len(differing):,} of "
+            f"them have another label, such as {differing[0]}. If these are different people, put the site into this "
+            "sheet's case_id. If they are the same people, who cannot be evaluated, leave their labels blank."
         )

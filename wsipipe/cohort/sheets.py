@@ -214,9 +214,15 @@ def _text_tables(path: Path, content: bytes) -> tuple[list[Iterator[Sequence[obj
     return list(tables), encoding
 
 
+def _as_written(number: float) -> str:
+    """Excel and pandas store the id 7 as 7.0. One of over 15 digits has been rounded, which its form here shows."""
+    if abs(number) >= 1e15:
+        return f"{number:.15E}"
+    return str(int(number) if number.is_integer() else number)
+
+
 def _clean(row: Iterable[object]) -> list[str]:
-    # Excel stores the id 7 as the number 7.0.
-    cells = (str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell) for cell in row)
+    cells = (_as_written(cell) if isinstance(cell, float) else str(cell) for cell in row)
     visible = (unicodedata.normalize("NFC", _INVISIBLE.sub("", cell).replace("\xa0", " ")).strip() for cell in cells)
     return [_FORMULA_GUARD.sub(r"\1", cell) if "'" in cell else cell for cell in visible]
 

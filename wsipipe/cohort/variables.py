@@ -73,7 +73,9 @@ def _holds_numbers(cells: Collection[str]) -> bool:
         return False
     others = [cell for cell in cells if not is_number(cell.rstrip("% "))]
     number_count = len(cells) - len(others)
-    if number_count > len(others) and (number_count > _FEW_CODES or all(map(_BOUND.match, others))):
+    # Single digits with a bound, as in 0, 1, 2 and >2, are the classes of a count.
+    has_bounds = all(map(_BOUND.match, others)) and any(len(cell) > 1 for cell in set(cells).difference(others))
+    if number_count > len(others) and (number_count > _FEW_CODES or has_bounds):
         return True
     return not others or sum(bool(_STARTS_AS_NUMBER.match(cell)) for cell in cells) > _FEW_STAGES
 

@@ -17,7 +17,8 @@ def partition(
     """The part of each item. Large groups go first, each to the part that most lacks what it holds.
 
     Groups with the same make-up are dealt together, which keeps 100,000 patients to a few steps.
-    `placed` is each item's part, or -1. A group goes where most of its placed items are.
+    `placed` is each item's part, or -1.
+    A group goes where over half of its placed items are, and is otherwise dealt anew.
     """
     groups = np.unique(groups, return_inverse=True)[1]
     strata = np.unique(strata, return_inverse=True)[1]
@@ -26,7 +27,7 @@ def partition(
     votes = np.zeros((len(counts), len(shares)), dtype=np.int32)
     if placed is not None:
         np.add.at(votes, (groups[placed >= 0], placed[placed >= 0]), 1)
-    part_of_group, is_free = votes.argmax(1), ~votes.any(1)
+    part_of_group, is_free = votes.argmax(1), 2 * votes.max(1) <= votes.sum(1)
     held, totals = np.zeros((len(shares), counts.shape[1])), counts.sum(0)
     np.add.at(held, part_of_group[~is_free], counts[~is_free])
     if is_free.any():

@@ -4,7 +4,7 @@ What would tell cannot be left out of an export, since the model needs it to sco
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
@@ -43,22 +43,32 @@ def _holds_sites(cohort: Cohort, column: str, values: Mapping[str, Value]) -> bo
     categories, sites = {category for category, _ in pairs}, {site for _, site in pairs}
     follows_sites = len(pairs) == len(categories) == len(sites) > (1 if "site" in column.casefold() else 2)
     has_heading = is_site_heading(column) or bool(_NAMES_A_HOSPITAL.search(column))
-    return bool(pairs) and (has_heading or follows_sites or all(category == site for category, site in pairs))
+    return bool(pairs) and (has_heading or follows_sites or _spell_sites(pairs))
+
+
+def _spell_sites(pairs: set[tuple[str, str]]) -> bool:
+    """Whether the categories are their sites, or any has its site's name in it. A site's short code is no name."""
+    names = ((category, site) for category, site in pairs if len(site) > 2 and not site.isdigit())
+    has_name = any(re.search(rf"(?<![^\W_]){re.escape(site)}(?![^\W_])", category) for category, site in names)
+    return has_name or (bool(pairs) and all(category == site for category, site in pairs))
+
+
+def _classes_of_bags(cohort: Cohort) -> dict[str, Value]:
+    classes = cohort.target.classes
+    return {bag.name: classes[int(bag.value)] if classes else None for bag in cohort.bags}
 
 
 def _names_of_sites(cohort: Cohort) -> Iterator[str]:
     for column, values in cohort.covariates.items():
         if _holds_sites(cohort, column, values):
             yield f"Its covariate {column} names the sites, and is of no use at a new one: train it without that."
-    classes = cohort.target.classes
-    pairs = _named_sites(cohort, {bag.name: classes[int(bag.value)] if classes else None for bag in cohort.bags})
-    if pairs and all(name == site for name, site in pairs):
+    if _spell_sites(_named_sites(cohort, _classes_of_bags(cohort))):
         yield "Its classes name the sites: train it on a column of codes for them."
 
 
 def _rare_categories(cohort: Cohort) -> Iterator[str]:
     fewest = max(_FEWEST_PATIENTS, min(_RARE_PATIENTS, _RARE_SHARE * cohort.counts[-1].patients))
-    for column, values in cohort.covariates.items():
+    for column, values in ({cohort.target.column: _classes_of_bags(cohort)} | cohort.covariates).items():
         patients = defaultdict(set)
         for bag in cohort.bags:
             if (value := values[bag.name]) is not None:
@@ -69,7 +79,7 @@ def _rare_categories(cohort: Cohort) -> Iterator[str]:
         rare = [f"{name!r} ({counted(len(own), 'patient')})" for name, own in patients.items() if len(own) < fewest]
         if rare and not _holds_sites(cohort, column, values):
             yield (
-                f"Its covariate {column} has categories that point to a few patients, such as {rare[0]}: merge them "
+                f"Its column {column} has categories that point to a few patients, such as {rare[0]}: merge them "
                 "with others or clear them, and train it again."
             )
 
@@ -86,12 +96,19 @@ def _telling_means(card: ModelCard) -> Iterator[str]:
         )
         return
     for column, values in cohort.covariates.items():
-        filled = [at for at, bag in enumerate(cohort.bags) if isinstance(values[bag.name], float)]
-        if filled and _can_single_out(cohort, plan, filled):
+        if (bags := _bags_that_move_the_mean(cohort, values)) and _can_single_out(cohort, plan, bags):
             yield (
-                f"Its covariate {column} is known for so few patients of a fold that the folds' means would give their "
-                "values away: train it without that, or with fewer --folds."
+                f"Its covariate {column} is known, or differs from its usual value, for so few patients that the "
+                "folds' means would give their values away: train it without that, or with fewer --folds."
             )
+
+
+def _bags_that_move_the_mean(cohort: Cohort, values: Mapping[str, Value]) -> list[int]:
+    """Those with a number. If most have the same one of many, such as 0, a mean is in effect the sum of the others."""
+    numbers = {at: value for at, bag in enumerate(cohort.bags) if isinstance(value := values[bag.name], float)}
+    counts = Counter(numbers.values())
+    usual = [value for value, count in counts.items() if 2 * count > len(numbers) and len(counts) > 2]
+    return [at for at, value in numbers.items() if value not in usual]
 
 
 def _can_single_out(cohort: Cohort, plan: Plan, bags: Collection[int]) -> bool:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from wsipipe.cohort.cells import blank_cells
 from wsipipe.cohort.labels import load_cohort, read_patients
-from wsipipe.cohort.patient_checks import require_unique_case_ids
+from wsipipe.cohort.patient_checks import require_same_people, require_unique_case_ids
 from wsipipe.cohort.sheets import Sheet, read_sheet
 from wsipipe.cohort.targets import target_columns
 from wsipipe.cohort.variables import column_names, with_subgroups
@@ -23,7 +23,7 @@ from wsipipe.views.summary import cohort_lines, exclusion_lines
 from wsipipe.workspace.bag_files import BagFiles
 from wsipipe.workspace.copies import separate_cores
 from wsipipe.workspace.files import write_json
-from wsipipe.workspace.models import REPORT_FILE
+from wsipipe.workspace.models import MODEL_CARD_FILE, REPORT_FILE
 from wsipipe.workspace.patients import Link
 from wsipipe.workspace.predictions import TESTED_FILE, Prediction, TestedSlides
 
@@ -53,11 +53,14 @@ def read_labels(scoring: Scoring, sheet: Sheet, subjects: list[Subject]) -> dict
     fingerprints = {subject.name: subject.fingerprint for subject in subjects}
     bags = load_cohort(sheet, scoring.model.target, fingerprints).bags if has_labels(scoring.model, sheet) else ()
     patients, attribution = read_patients(sheet, fingerprints), scoring.attribution
+    named = [bag for bag in attribution.trained.cohort.bags if not bag.case_is_assumed]
     require_unique_case_ids(
         sheet,
         (patient for name, patient in patients.items() if not attribution.is_own_scan(name, fingerprints[name])),
-        [(bag.case_id, bag.site) for bag in attribution.trained.cohort.bags if not bag.case_is_assumed],
+        [(bag.case_id, bag.site) for bag in named],
     )
+    new_scans = (bag for bag in bags if not attribution.is_own_scan(bag.name, fingerprints[bag.name]))
+    require_same_people(sheet, new_scans, named)
     links = (Link(name, fingerprints[name], one.case_id) for name, one in patients.items() if fingerprints[name])
     attribution.patients.add(links)
     return {bag.name: bag for bag in bags}
@@ -81,7 +84,8 @@ def evaluate_predictions(
         return [f"No slide that {sheet.path} labels has a prediction, so there is nothing to evaluate."]
     cohort = _unseen_cohort(scoring, sheet, [subject for subject, _ in scored.values()], missing)
     if not cohort.bags:
-        return [*exclusion_lines(cohort), f"Nothing is left to evaluate. See {model.folder / REPORT_FILE}"]
+        own_figures = model.folder / (MODEL_CARD_FILE if model.card.exported else REPORT_FILE)
+        return [*exclusion_lines(cohort), f"Nothing is left to evaluate. See {own_figures}"]
 
     # The slides of a pooled bag share one score.
     first_slides, scores = zip(*(scored[bag.slide_ids[0]] for bag in cohort.bags), strict=True)

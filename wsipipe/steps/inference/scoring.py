@@ -202,8 +202,10 @@ class Scoring:
                 if self._is_training_slide(other) == self._is_training_slide(first):
                     other.pool = pool
         covariates = next((one.covariates for one in pool if one.covariates), None)
+        names = {one.name for one in pool}
         for one in pool:
             one.covariates = covariates
+            one.labelled = one.labelled and _only_of(one.labelled, names, one.fingerprint)
         pool.sort(key=lambda subject: subject.name)
 
     def _member_id(self, subject: Subject) -> str:
@@ -309,3 +311,10 @@ class Scoring:
             scoring_version=SCORING_VERSION,
         )
         return self.with_identity(prediction, subject)
+
+
+def _only_of(bag: LabelledBag, names: Collection[str], fingerprint: str) -> LabelledBag:
+    """The bag with just those of its slides that are still there, so that a new score names no withdrawn slide."""
+    kept = [at for at, name in enumerate(bag.slide_ids) if name in names or bag.fingerprints[at] == fingerprint]
+    slide_ids, fingerprints = (tuple(values[at] for at in kept) for values in (bag.slide_ids, bag.fingerprints))
+    return replace(bag, slide_ids=slide_ids, fingerprints=fingerprints)

@@ -9,7 +9,7 @@ from wsipipe.errors import WsipipeError
 from wsipipe.names import as_system, as_text, slide_id_in_cell
 from wsipipe.recipes import digest
 from wsipipe.results import counted
-from wsipipe.steps.crossval.model_folder import renew_comparisons_with
+from wsipipe.steps.crossval.model_folder import renew_comparisons_with, write_findings
 from wsipipe.steps.patches.cohort_page import write_cohort_page
 from wsipipe.steps.removal.meant import MeantSlide, SlideIndex
 from wsipipe.steps.removal.traces import Traces
@@ -44,6 +44,7 @@ class Removal:
         }
         self._paths: list[Path] = []
         self._rows: dict[Path, set[str]] = {}
+        self._shorter_cards: dict[Path, ModelCard] = {}
         self._slides: list[MeantSlide] = []
         self._note: Path | None = None
         self._trained: list[str] = []
@@ -107,11 +108,13 @@ class Removal:
         ]
         self.lines.append(f"{counted(len(shown), 'slide')}: {some_of(shown)}")
 
-        self._rows = traces.rows
+        self._rows, self._shorter_cards = traces.rows, traces.cards
         for title, paths in traces.paths.items():
             self._paths += [*map(intact_note, paths), *leftovers(*paths)]
             self._add(title, dict.fromkeys(paths))
-        self.lines.append("  their rows in the tables of predictions, and the notes of whose slides they are")
+        self.lines.append(
+            "  their rows in tables of predictions and of slides left out, and the notes of whose slides they are"
+        )
         self._name_what_stays(slides, traces)
 
     def _require_found(self, given: str, slide: MeantSlide, traces: Traces) -> None:
@@ -133,12 +136,6 @@ class Removal:
                 "name the slides, and their weights and exports derive from them. To clear that, delete the slides' "
                 "rows from the label sheet, and repeat each `wsipipe train` with --overwrite."
             )
-        listing = (
-            as_text(folder.relative_to(self._space.root / "models"))
-            for folder, card in self._index.cards.items()
-            if traces.lists_as_left_out(card) and not traces.learnt_from(card)
-        )
-        self._affects("Models that stay, and list these slides as left out until trained again", listing)
         self._affects(
             "Other slides with the same id, which stay", {other for slide in slides for other in slide.namesakes}
         )
@@ -192,11 +189,20 @@ class Removal:
         for tiling in self._space.tilings().values() if self._slides else ():
             if tiling.origin != "derived":
                 write_cohort_page(self._space, tiling.recipe, {})
+        self._rewrite_models()
         self._note_withdrawal()
         if self._model:
             renew_comparisons_with(Inventory(self._space), self._model)
         for note in (*leftovers(self._note), self._note) if self._note else ():
             note.unlink()
+
+    def _rewrite_models(self) -> None:
+        """The card comes last of a model's files, so a rewriting that is stopped is done again."""
+        for folder, card in self._shorter_cards.items():
+            if folder.is_dir():
+                metrics = read_json(folder / METRICS_FILE, Metrics)
+                audit = metrics.site_audit if metrics else None
+                write_findings(self._inventory, folder, as_text(folder.name), card, audit)
 
     def _note_withdrawal(self) -> None:
         """A model whose features have been cleared away has nothing else to show that it is out of date."""

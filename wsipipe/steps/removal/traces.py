@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from wsipipe.cohort.ids import id_key
 from wsipipe.names import as_system, file_name, name_as_text, slide_id_in_cell
 from wsipipe.steps.removal.meant import MeantSlide, SlideIndex
@@ -38,6 +40,8 @@ _PARAGRAPH = re.compile(r"<p\b[^>]*>([^<]*)")
 class Traces:
     """`paths` are by what they hold. `rows` has, for each table, the ids whose rows go.
 
+    `cards` are, by folder, those of the models that listed the slides as left out, as they are to be rewritten.
+
     The paths are in the order of deletion: a page comes before the results by which it was found.
     """
 
@@ -52,6 +56,7 @@ class Traces:
         self._slide_files: set[str] = set()
         # The names of the slides that have a prediction, a heatmap or features anywhere, or that a model learnt from
         self.found_names: set[str] = set()
+        self.cards: dict[Path, ModelCard] = {}
         self.rows: dict[Path, set[str]] = {}
         self.paths: dict[str, list[Path]] = {"pages and reports that show them, which can be made again": []}
         (self._pages,) = self.paths.values()
@@ -179,8 +184,11 @@ class Traces:
         return sorted((present | earlier) - kept)
 
     def _add_models(self) -> None:
-        for card in self._index.cards.values():
+        for folder, card in self._index.cards.items():
             self.found_names |= self._learnt_by(card)
+            is_deleted = folder.parent.name == REPLACED and self.learnt_from(card)
+            if not is_deleted and (shorter := self._without_left_out(card)) != card:
+                self.cards[folder] = shorter
         replaced = (folder for folder in self._index.cards if folder.parent.name == REPLACED)
         trained = (folder for folder in replaced if self.learnt_from(self._index.cards[folder]))
         self._add("replaced models that learnt from them", trained)
@@ -197,10 +205,18 @@ class Traces:
         """Whether the model's cohort has any of the slides."""
         return bool(self._learnt_by(card))
 
-    def lists_as_left_out(self, card: ModelCard) -> bool:
-        """Whether the model names any of the slides among those that it did not use."""
-        named = {id_key(slide_id_in_cell(left.name)) for left in card.cohort.exclusions}
-        return any(id_key(name) in named for name in self._by_name if self._owns(name, card.recipe.features.name))
+    def _without_left_out(self, card: ModelCard) -> ModelCard:
+        """The card without the slides among those that the model lists as left out."""
+        own = {id_key(name): name for name in self._by_name if self._owns(name, card.recipe.features.name)}
+        cohort, spare_rows = card.cohort, card.cohort.spare_rows
+        listed = {left: own.get(id_key(slide_id_in_cell(left.name))) for left in cohort.exclusions}
+        self.found_names |= set(filter(None, listed.values()))
+        cohort = replace(
+            cohort,
+            exclusions=tuple(left for left in cohort.exclusions if not listed[left]),
+            spare_rows=spare_rows and {key: case_id for key, case_id in spare_rows.items() if key not in own},
+        )
+        return replace(card, cohort=cohort)
 
 
 def _files(folder: Path, slide_ids: Iterable[str], *suffixes: str) -> Iterator[Path]:
