@@ -6,7 +6,8 @@ _TUMOUR = r"tumou?r|metasta|malignan|cancer|carcinoma|sarcoma|melanoma|lymphoma|
 _NAMES_TUMOUR = re.compile(rf"{_TUMOUR}|\b(dcis|lcis|idc|ilc|tnbc|gist|scc|hcc|rcc)\b")
 # A denial must stand next to what it denies: "non small cell carcinoma" and "triple negative carcinoma" are tumours.
 _DENIES_TUMOUR = re.compile(
-    rf"\b(no[nt]? ?|without |(negative for|free of|no evidence of) )((residual|viable|invasive) )?({_TUMOUR})"
+    rf"\b(no[nt]? ?|without |(negative for|free of|no evidence of) )"
+    rf"((residual|viable|(?<!non )(?<!non)invasive) )?({_TUMOUR})"
     rf"|({_TUMOUR})\w* (free|negative|absent)$"
     rf"|({_TUMOUR})\w* (associated |adjacent )?(stroma|normal|bed)\b"
     r"|\b(benign|normal|healthy)\b"

@@ -86,6 +86,7 @@ MppSheet = Annotated[
 ]
 ManifestFile = Annotated[SheetLike | None, _help("Sheet of slide_id and path, in place of SLIDES.", "FILE")]
 Roi = Annotated[PathLike | None, _help("Folder of regions to keep or exclude, named after their slides.", "DIR")]
+MixedRoi = Annotated[bool, _help("Go on although only some slides are cut down to their --roi outlines.")]
 Weights = Annotated[PathLike | None, _help("The encoder's weights or checkpoint, instead of downloading them.", "FILE")]
 MovedSlides = Annotated[PathLike | None, _help("Where the slides are now, if they have moved.", "DIR")]
 SlidesToShow = Annotated[
@@ -218,7 +219,7 @@ class TrainingOptions(ColumnOptions):
     seed: Annotated[Seed, _help("Seed of the folds and of training.")] = 0
     group_by: Annotated[Literal["auto", "patient", "site"], _help("What folds keep whole.")] = "auto"
     pool_patients: Annotated[bool, _help("Pool each patient's slides into one bag.")] = False
-    mixed_roi: Annotated[bool, _help("Train although only some slides are cut down to their --roi outlines.")] = False
+    mixed_roi: MixedRoi = False
     memory_gb: MemoryGb = None
     overwrite: Annotated[bool, _help("Replace a finished model of this name that has other settings.")] = False
     gpu: Gpu = False
@@ -264,6 +265,7 @@ class PredictSettings(ColumnOptions, ScoreSettings):
         None
     )
     subgroups: Subgroups = None
+    mixed_roi: MixedRoi = False
 
 
 @keywords

@@ -137,3 +137,46 @@ def test_cores_that_overlap_or_name_no_patient_stay_together(cores, encoder):
     wsipipe.extract(**encoder)
     folds = wsipipe.train(labels=cores, model="linear", folds=3).model.predictions.set_index("slide_id").fold
     assert folds["core0"] == folds["core1"] == folds["core2"]
+
+
+def test_an_array_is_found_where_it_has_moved_and_is_never_taken_for_one_core(cores, encoder):
+    wsipipe.train(labels=cores, model="linear", folds=3)
+    assert "several slides of a manifest" in wsipipe.tile("a.svs").failed["a"]
+    assert "same scans" not in str(wsipipe.remove(slide="core0"))
+    Path("moved").mkdir()
+    for name in ("a.svs", "b.svs"):
+        Path(name).rename(Path("moved", name))
+    assert len(wsipipe.extract(slides="moved", **encoder).reused) == 11
+
+
+def test_a_box_around_a_whole_slide_is_no_outline(study, encoder):
+    for number in range(12):
+        outline(f"roi/s{number:02d}.geojson", LEFT if number % 2 else (0, 0, 1400, 1100))
+    wsipipe.tile("slides", roi="roi")
+    wsipipe.extract(**encoder)
+    with pytest.raises(WsipipeError, match="6 of the 12 slides are cut down"):
+        wsipipe.train(model="linear", folds=3)
+
+
+def test_an_outside_cohort_with_some_outlines_is_scored_but_not_evaluated_unasked(study, encoder):
+    for number in range(4):
+        write_slide(Path(f"new/n{number}.svs"), section(seed=40 + number))
+        outline(f"roi/n{number % 2}.geojson", LEFT)
+    sheet = pandas.DataFrame({"slide_id": ["n0", "n1", "n2", "n3"], "label": ["tumor"] * 2 + ["normal"] * 2})
+    with pytest.raises(WsipipeError, match="2 of the 4 slides are cut down"):
+        wsipipe.predict("new", labels=sheet, roi="roi", weights=encoder["weights"])
+    outcome = wsipipe.predict("new", labels=sheet, mixed_roi=True)
+    assert len(outcome.reused) == 4 and "Held out, 4 slides" in str(outcome)
+
+
+@pytest.mark.parametrize("name", ["Vocal fold carcinoma", "invasive tumour, exclude necrosis"])
+def test_a_name_that_could_mean_either_keeping_or_excluding_fails_its_slide(here, name):
+    outline("roi/a.geojson", LEFT, name)
+    assert "Tumor or Exclude" in wsipipe.tile(write_slide(Path("a.svs"), section()), roi="roi").failed["a"]
+
+
+def test_heatmap_names_the_classes_that_it_did_not_take_for_tumour(study):
+    for slide_id, name in {"s01": "Tumor", "s03": "Invasive", "s05": "Odd", "s07": "Peritumoral"}.items():
+        outline(f"roi/{slide_id}.geojson", LEFT, name)
+    said = str(wsipipe.heatmap(["slides/s01.svs", "slides/s03.svs"], annotations="roi", picture_px=400))
+    assert "any that is (2): Odd, Peritumoral" in said and "for 2 lesions" in said

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from wsipipe.errors import UsageError, WsipipeError
 from wsipipe.resources import cpu_allowance
-from wsipipe.settings import PredictSettings, listed
+from wsipipe.settings import PredictSettings
 from wsipipe.steps.context import (
     Context,
     OwnAggregator,
@@ -36,7 +36,7 @@ from wsipipe.workspace.result_folder import rebuild
 if TYPE_CHECKING:
     import pandas
 
-_ABOUT_THE_SHEET = ("subgroups", "slide_column", "case_column", "site_column")
+_ABOUT_THE_SHEET = ("subgroups", "slide_column", "case_column", "site_column", "mixed_roi")
 
 
 @dataclass
@@ -97,7 +97,7 @@ def predict(settings: PredictArguments, context: Context) -> PredictOutcome:
         write_bytes(outcome.path, csv_text(outcome.rows).encode())
         if not (sheet and scored and has_labels(model, sheet)):
             return []
-        return evaluate_predictions(scoring, sheet, subjects, current, outcome.failed, listed(settings.subgroups))
+        return evaluate_predictions(scoring, sheet, subjects, current, outcome.failed, settings)
 
     space.create()
     evaluation_lines = rebuild(folder / "slides", write_table_and_report)

@@ -12,7 +12,7 @@ from wsipipe.errors import TooFewPatientsError, UsageError, WsipipeError
 from wsipipe.recipes import ImportedRecipe
 from wsipipe.settings import AggregatorClass, TrainSettings, listed
 from wsipipe.steps.context import Context, OwnAggregator, Places, command, require_gpu
-from wsipipe.steps.crossval.cropping import require_cut_alike
+from wsipipe.steps.cropping import require_cut_alike
 from wsipipe.steps.crossval.model_folder import renew_finished
 from wsipipe.steps.crossval.storing import Trainer, require_replaceable, tidy_after, unfinished_work
 from wsipipe.steps.crossval.study import (
@@ -117,7 +117,8 @@ def _plan(
     require_replaceable(folder, earlier, study, settings)
     was_checked = earlier and earlier.key == study.key and not predates_crop_check(earlier)
     if not (settings.mixed_roi or was_checked):
-        require_cut_alike(context.space, study.cohort, material.regions)
+        records = [material.records[name] for name in study.cohort.slide_ids if name in material.records]
+        require_cut_alike(context.space, study.recipe.features, records)
     return _Job(
         name, study, earlier, idle_settings(study.sheet, study.cohort, study.plan, settings, context.given, aggregator)
     )

@@ -105,7 +105,8 @@ def _dicom_slides(folder: Path, wanted: Path | None = None) -> Iterator[FoundSli
     series = _dicom_series(folder)
     for uid, paths in series.items():
         if wanted is None or wanted in paths:
-            shared_name = folder.name if len(series) == 1 else uid
+            own_folder = folder.parent if folder.name.upper() == "DICOM" else folder  # as discs and exports have it
+            shared_name = own_folder.name if len(series) == 1 else uid
             yield FoundSlide(slide_id_of(paths[0].name if len(paths) == 1 else shared_name), paths[0])
 
 

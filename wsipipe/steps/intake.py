@@ -1,6 +1,7 @@
 """Takes slide files into a workspace: who each one is, its resolution and its regions."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from wsipipe.errors import SlideError, UsageError, WsipipeError
-from wsipipe.names import name_as_text
+from wsipipe.names import name_as_text, slide_id_in_cell
 from wsipipe.resources import cpu_allowance
 from wsipipe.settings import PathLike, ScoreSettings, TileSettings
 from wsipipe.slides.discovery import FoundSlide, find_slides, listed_slide
@@ -23,7 +24,7 @@ from wsipipe.user_files import Watchdog, regular_file_status
 from wsipipe.workspace.batch import for_each_slide
 from wsipipe.workspace.files import write_bytes
 from wsipipe.workspace.freshness import KnownSlide, forget_scores, guarded_locate, reconciled, stamp_all
-from wsipipe.workspace.given_ids import GivenIds
+from wsipipe.workspace.given_ids import SEVERAL_SLIDES, GivenIds
 from wsipipe.workspace.hashes import remembered_hash
 from wsipipe.workspace.inventory import Inventory
 from wsipipe.workspace.layout import Workspace
@@ -71,6 +72,9 @@ class Intake:
         if self._manifest:
             return sorted(starmap(listed_slide, self._manifest.paths.items())), []
         found, skipped = find_slides(paths, self._given_ids.of)
+        for file in [file for file in found if self._given_ids.of(file.path) == SEVERAL_SLIDES]:
+            found.remove(file)
+            outcome.failed[file.slide_id] = f"{file.path} holds several slides of a manifest. Give it by --manifest."
         for entry in skipped:
             if entry.remedy:
                 outcome.failed[entry.path] = f"Passed over {entry}. {entry.remedy}"
@@ -83,11 +87,15 @@ class Intake:
         """Store a record for each file that can be read, and return the slides by their files' ids."""
         stamps = dict(filter(None, stamp_all(found, attrgetter("path"))))
 
+        listed = self._manifest.paths if self._manifest else {}
+        uses = Counter(listed.values())
+        shared = {slide_id for slide_id, path in listed.items() if uses[path] > 1}
+
         def take(file: FoundSlide, stored: SlideRecord | None) -> KnownSlide:
             now = stamps.get(file.path) or stamp(file.path)
             record = (self._for_tiling if self._for_cohort else self._for_scoring)(file, stored, now)
             if self._manifest and (self._for_cohort or not self._given_ids.of(file.path)):
-                self._given_ids.remember(file.path, file.slide_id)
+                self._given_ids.remember(file.path, SEVERAL_SLIDES if file.slide_id in shared else file.slide_id)
             return KnownSlide(self._workspace, record, file.path, now)
 
         self._workspace.create()
@@ -215,7 +223,8 @@ def relocate(workspace: Workspace, folder: PathLike) -> int:
     """Point the records at the slides in `folder` that have the same id and content. Return how many are there."""
     found, count = dict(find_slides([existing(folder, "--slides", folder=True)])[0]), 0
     for record in read_records(workspace):
-        if path := found.get(record.name):
+        # A manifest may have given the slide another id than its file has.
+        if path := found.get(record.name) or found.get(slide_id_in_cell(record.paths[0])):
             count += 1
             hints = path_hints(workspace, path)
             with suppress(SlideError):  # it fails by name when it is needed

@@ -17,8 +17,7 @@ def same_content(records: Iterable[SlideRecord]) -> list[str]:
     opened = [record for record in records if record.facts]
     scans, ids = identities(opened), defaultdict(list)
     for record in opened:
-        regions_hash = (record.regions or "").partition("/")[0]
-        ids[scans[record.slide_id], regions_hash].append(record.slide_id)
+        ids[scans[record.slide_id], record.content_in_regions].append(record.slide_id)
     return [" = ".join(names) for names in ids.values() if len(names) > 1]
 
 

@@ -8,6 +8,9 @@ from wsipipe.workspace.files import Stored, read_json, write_json
 from wsipipe.workspace.layout import Workspace
 from wsipipe.workspace.records import path_hints
 
+# In place of an id, for a file that a manifest lists several times, as it does a tissue microarray
+SEVERAL_SLIDES = ""
+
 
 class _GivenId(Stored, frozen=True):
     slide_id: str
@@ -28,7 +31,7 @@ class GivenIds:
         return [self._folder / f"{digest(hint)}.json" for hint in hints]
 
     def notes_that_give(self, hints: tuple[str, str], slide_id: str) -> list[Path]:
-        """The notes that give this id to the file at these paths. A tissue microarray's may give another core's."""
+        """The notes that give this id to the file at these paths."""
         return [note for note in self._notes_of(hints) if read_json(note, _GivenId) == _GivenId(slide_id)]
 
     def of(self, path: Path) -> str | None:
@@ -37,7 +40,9 @@ class GivenIds:
         return next((found.slide_id for note in notes if (found := read_json(note, _GivenId))), None)
 
     def remember(self, path: Path, slide_id: str) -> None:
-        """Note that the file has this id."""
+        """Note that the file has this id. A file of several slides stays so, if a later manifest lists only one."""
+        if self.of(path) == SEVERAL_SLIDES:
+            return
         for note in self._notes_of(path_hints(self._workspace, path)):
             if read_json(note, _GivenId) != _GivenId(slide_id):
                 write_json(note, _GivenId(slide_id))

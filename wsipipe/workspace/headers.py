@@ -1,5 +1,7 @@
 """What the files of patch grids and of features say about themselves."""
 
+from msgspec import UNSET, UnsetType
+
 from wsipipe.workspace.arrays import Header
 
 
@@ -15,6 +17,8 @@ class GridHeader(Header, kw_only=True, frozen=True):
     doubts: tuple[str, ...]
     # How many of the first doubts are about the file, and not about its mask
     file_doubt_count: int = 0
+    # The share of the tissue that lies outside the areas to keep. None without such areas, and unset in earlier grids.
+    cut_share: float | UnsetType | None = UNSET
 
 
 class FeatureHeader(Header, kw_only=True, frozen=True):

@@ -82,6 +82,11 @@ class SlideRecord(Stored, kw_only=True, frozen=True):
         since_format_2 = (self.revision, reading_version) if self.revision or reading_version > 1 else ()
         return self.fingerprint, self.resolution[0], self.regions, *since_format_2
 
+    @property
+    def content_in_regions(self) -> tuple[str, str]:
+        """The fingerprint, and the hash of the regions. It is the same for copies, and differs between cores."""
+        return self.fingerprint, (self.regions or "").partition("/")[0]
+
     def key(self, folder: Path) -> str:
         """The key of this slide's result in a recipe's folder, whose name holds the recipe's hash."""
         return digest(name_as_text(folder.name), *self.inputs)

@@ -98,8 +98,8 @@ class Material(NamedTuple):
     fingerprints: dict[str, str]
     # The numbers of slides that are separate parts of one scan
     cores: dict[str, int]
-    # The file of regions, for each slide that was tiled with one
-    regions: dict[str, str]
+    # By slide id. Imported features have none.
+    records: dict[str, SlideRecord]
     sheet: SheetSource
     notes: list[str]
 
@@ -120,9 +120,9 @@ def gather_material(space: Workspace, settings: TrainSettings, config: Config) -
     account, fingerprints = _training_features(features, records)
     unreadable = sorted(checking.failed.keys() & account.files)
     checking.name_all("Unreadable just now, so their stored features were used", unreadable)
-    regions = {record.slide_id: record.regions for record in records if record.regions and not features.is_imported}
-    cores = separate_cores(fingerprints, account.files) if regions else {}
-    return Material(features, account, fingerprints, cores, regions, sheet, checking.lines)
+    by_id = {} if features.is_imported else {record.slide_id: record for record in records}
+    cores = separate_cores(fingerprints, account.files) if by_id else {}
+    return Material(features, account, fingerprints, cores, by_id, sheet, checking.lines)
 
 
 def plan_study(
@@ -134,7 +134,7 @@ def plan_study(
 ) -> Study:
     """`earlier` is the stored model of this name, whose key is kept if it is the same model."""
     asked_for = asked_hyperparameters(settings, aggregator)
-    features, (files, obstacles), fingerprints, cores, regions, sheet, _ = material
+    features, (files, obstacles), fingerprints, cores, records, sheet, _ = material
     remedy = extract_command(space.feature_sets()[features.recipe.name])
     was_guessed = earlier and earlier.recipe.target.positive is None
     earlier_classes = earlier.cohort.target.classes if earlier and was_guessed else ()
@@ -177,7 +177,7 @@ def plan_study(
         data_key = digest(data_key, cohort.covariates, settings.specificity)
     # Nothing shows whether a user's code has changed, so it is trained each time.
     key = uuid.uuid4().hex if aggregator else _model_key(data_key, weights_digest, earlier)
-    region_count = len(regions.keys() & cohort.slide_ids)
+    region_count = sum(bool(records[name].regions) for name in cohort.slide_ids if name in records)
     return Study(key, inputs, recipe, cohort, plan, bags, weights_digest, region_count, sheet, notes, aggregator)
 
 

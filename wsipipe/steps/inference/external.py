@@ -14,6 +14,7 @@ from wsipipe.cohort.variables import column_names, with_subgroups
 from wsipipe.names import file_name, name_as_text
 from wsipipe.results import Cohort, HeldOut, LabelledBag, Score, mean_rule
 from wsipipe.settings import PredictSettings, listed
+from wsipipe.steps.cropping import require_cut_alike
 from wsipipe.steps.inference.model import Model
 from wsipipe.steps.inference.scoring import Scoring
 from wsipipe.steps.inference.subject import Subject
@@ -72,7 +73,7 @@ def evaluate_predictions(
     subjects: list[Subject],
     predictions: list[Prediction],
     failed: dict[str, str],
-    subgroups: list[str],
+    settings: PredictSettings,
 ) -> list[str]:
     """Write the report on those `subjects` that have `predictions` so far, from any shard. Return its summary."""
     from wsipipe.steps.reports.analysis import Tested
@@ -87,6 +88,10 @@ def evaluate_predictions(
         own_figures = model.folder / (MODEL_CARD_FILE if model.card.exported else REPORT_FILE)
         return [*exclusion_lines(cohort), f"Nothing is left to evaluate. See {own_figures}"]
 
+    records = [slide.record for slide_id in cohort.slide_ids if (slide := scored[slide_id][0].slide)]
+    if not settings.mixed_roi:
+        require_cut_alike(scoring.space, scoring.features.recipe, records)
+
     # The slides of a pooled bag share one score.
     first_slides, scores = zip(*(scored[bag.slide_ids[0]] for bag in cohort.bags), strict=True)
     names, card = [bag.name for bag in cohort.bags], model.card
@@ -96,14 +101,13 @@ def evaluate_predictions(
         covariates={column: {name: covariates[name][column] for name in names} for column in model.covariates.names},
     )
     cohort = with_subgroups(
-        cohort, sheet, subgroups or [name for name in card.cohort.subgroups if _is_filled(sheet, name)]
+        cohort, sheet, listed(settings.subgroups) or [name for name in card.cohort.subgroups if _is_filled(sheet, name)]
     )
 
     def as_one_fold(values: list[list[float]], folds: list[HeldOut]) -> list[HeldOut]:
         class_shares, risk_cutoff = mean_rule(folds)
         return [HeldOut(names, values, class_shares, risk_cutoff=risk_cutoff)]
 
-    slides = (scored[slide_id][0].slide for slide_id in cohort.slide_ids)
     tested = Tested(
         cohort,
         held_out=as_one_fold([score.scores for score in scores], card.held_out),
@@ -111,7 +115,7 @@ def evaluate_predictions(
         codings=dict(enumerate(card.codings[:1])),
         is_outside=True,
         is_held_out=not scoring.attribution.trained.exported,
-        slides_with_regions=sum(bool(slide and slide.record.regions) for slide in slides),
+        slides_with_regions=sum(bool(record.regions) for record in records),
     )
     has_sites = len({bag.site for bag in cohort.bags if bag.site}) > 1
     means = _mean_features(first_slides) if has_sites else None

@@ -13,6 +13,7 @@ from wsipipe.errors import SlideError
 from wsipipe.results import LabelledBag, Target
 from wsipipe.slides.slide import Slide
 from wsipipe.slides.tissue.annotations import read_annotations, read_unplaced
+from wsipipe.slides.tissue.classes import is_unknown
 from wsipipe.slides.tissue.lesions import tumour_area, tumour_outlines
 from wsipipe.steps.annotation_files import AnnotationFolder
 
@@ -29,6 +30,14 @@ class Outlines:
         """Whether a class in any file does. If none does, areas of any other class or of none stand for tumour."""
         paths = (path for paths in self.files.by_slide.values() for path in paths)
         return any(self._has_tumour(path, with_unnamed=False) for path in paths)
+
+    def ignored_classes(self) -> list[str]:
+        """The classes that mean nothing here, and so do not count as tumour beside one that does."""
+        labels = set()
+        for path in (path for paths in self.files.by_slide.values() for path in paths if self.names_tumour):
+            with suppress(SlideError):
+                labels |= {area.label or "(no class)" for area in read_unplaced(path) if is_unknown(area.label)}
+        return sorted(labels)
 
     def has_tumour(self, name: str) -> bool:
         """Whether the slide has outlines of tumour, whatever its label."""

@@ -210,6 +210,10 @@ class Judging:
         names = self._scoring.model.target.classes
         if names and any(header.judgement_key for header in headers.values()):
             summary.lines.append(f"Judged as evidence for tumour: {', '.join(names[one] for one in classes.tumour)}")
+        ignored = self._given.ignored_classes() if self._given else []
+        summary.name_all("Classes of outlines that were not taken for tumour; add that word to any that is", ignored)
+        gone = (hint for hint, outlines in self._folders.items() if hint and outlines is None)
+        summary.name_all("Folders of annotations that have gone, so that their figures are as last judged", gone)
         bare = {slide_id: header for slide_id, header in headers.items() if not header.localisation}
         free = [slide_id for slide_id, header in bare.items() if header.lesion_count is not None]
         summary.name_all("Without an outline of tumour, so free of tumour in the FROC curve", free)

@@ -16,7 +16,7 @@ from wsipipe.slides.reading.windows import read_blocks
 from wsipipe.slides.sampling import sample_in_blocks
 from wsipipe.slides.slide import Slide
 from wsipipe.slides.tissue.detection import find_tissue
-from wsipipe.slides.tissue.regions import apply_regions, outline_geojson
+from wsipipe.slides.tissue.regions import apply_regions, outline_geojson, restricts_tissue
 from wsipipe.views.preview import draw_preview
 from wsipipe.workspace.arrays import checksum
 from wsipipe.workspace.files import write_bytes
@@ -89,6 +89,7 @@ def segment(known: KnownSlide, recipe: TilingRecipe, slide: Slide, threads: int)
     except SlideError as error:
         raise SlideError(f"{slide.path}: {error}") from error
     mask, place = tissue.mask, (overview.origin_px, overview.downsample)
+    cut_share = None
     if record.regions:
         from wsipipe.slides.tissue.annotations import read_annotations  # shapely is slow to import
 
@@ -96,7 +97,10 @@ def segment(known: KnownSlide, recipe: TilingRecipe, slide: Slide, threads: int)
         areas = read_annotations(path, overview.origin_px, slide.px_from_nm)
         if not areas:
             log.warning("%s has no areas, so all of %s is tiled.", Path(record.regions).name, record.slide_id)
+        uncut = apply_regions(mask, [area for area in areas if not restricts_tissue(area)], *place)
         mask = apply_regions(mask, areas, *place)
+        if any(map(restricts_tissue, areas)):
+            cut_share = 1 - int(np.count_nonzero(mask)) / max(1, int(np.count_nonzero(uncut)))
     ink = tissue.ink & ~mask
     coords = patches_on_tissue(mask, ink, *place, patch, recipe.min_tissue, MAX_PATCHES)
     if len(coords) > MAX_PATCHES:
@@ -124,6 +128,7 @@ def segment(known: KnownSlide, recipe: TilingRecipe, slide: Slide, threads: int)
         doubt=1.0 if file_doubts else float(tissue.doubt),
         doubts=(*file_doubts, *tissue.doubts),
         file_doubt_count=len(file_doubts),
+        cut_share=cut_share,
     )
     corners = (coords - overview.origin_px) / overview.downsample
     preview = draw_preview(overview.pixels, mask, ink, corners, patch.size_px / overview.downsample)

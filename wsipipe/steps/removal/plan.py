@@ -143,7 +143,10 @@ class Removal:
         relatives = self._patients.relatives((slide.name, scan) for slide in slides for scan in slide.fingerprints)
         self._affects("Other slides of the same patients, which stay", (relatives - names) & self._index.known_ids)
         scans = {scan for slide in slides for scan in slide.fingerprints}
-        copies = {slide_id for slide_id, record in self._inventory.records.items() if record.fingerprint in scans}
+        records = self._inventory.records
+        # The other cores of a tissue microarray have the same scan, but other regions.
+        own = {records[slide_id].content_in_regions for slide_id in records.keys() & self.slide_ids}
+        copies = {slide_id for slide_id, record in records.items() if record.content_in_regions in own}
         for headers in self._index.imported.values():
             copies |= {slide_id for slide_id, header in headers.items() if header.fingerprint in scans}
         self._affects("The same scans under other ids, which stay", copies - names - set(self.slide_ids))

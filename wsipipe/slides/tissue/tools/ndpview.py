@@ -5,6 +5,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from wsipipe.slides.tissue.classes import class_among
 from wsipipe.slides.tissue.shapes import Annotation, PointReader, ellipse_outline, polygon
 
 # From points [N, 2] on the glass to level-0 pixels
@@ -21,10 +22,9 @@ def read_ndpview(root: Element, px_from_nm: PxFromNm) -> list[Annotation]:
     for view in root.iterfind("ndpviewstate"):
         if (unit := view.findtext("coordformat", _UNIT).strip()) != _UNIT:
             raise ValueError(f"its coordinates are in {unit!r:.40}, and not in {_UNIT}")
-        # The details are free text, so they count only where there is no title.
-        label = view.findtext("title", "").strip() or view.findtext("details", "").strip()
         for shape in view.iterfind("annotation"):
             if (outline_nm := _outline_nm(shape, reader)) is not None:
+                label = class_among([view.findtext("title", ""), view.findtext("details", "")])
                 areas.append(Annotation(label, polygon(px_from_nm(outline_nm))))
     return areas
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from shapely import affinity
 
-from wsipipe.slides.tissue.classes import EXCLUDED_CLASS, FIELD_CLASS, class_in_lineage
+from wsipipe.slides.tissue.classes import EXCLUDED_CLASS, FIELD_CLASS, class_among, class_in_lineage
 from wsipipe.slides.tissue.shapes import Annotation, PointReader, cut_holes, polygon
 
 _NOT_DRAWN = {
@@ -67,7 +67,7 @@ def _label(kind: str, properties: dict[str, Any]) -> str:
     lineage = [base, *(name for name in derived if name not in _INTENSITIES)][::-1]
     if kind in _TMA_CORES:  # its name is only its place in the grid
         return EXCLUDED_CLASS if properties.get("isMissing") else class_in_lineage(lineage) or FIELD_CLASS
-    return class_in_lineage(lineage) or str(properties.get("name") or "").strip()
+    return class_in_lineage(lineage) or class_among([str(properties.get("name") or "")])
 
 
 def _class_names(classification: Any) -> list[str]:
