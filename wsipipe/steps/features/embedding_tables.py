@@ -15,7 +15,7 @@ from wsipipe.names import slide_id_in_cell
 from wsipipe.results import natural_order
 from wsipipe.user_files import SheetSource
 
-MAX_TABLE_MB = 1024
+MAX_TABLE_MB = 512
 _NUMBERED = re.compile(r"(\D*)\d+")
 
 
