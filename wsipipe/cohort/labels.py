@@ -107,12 +107,13 @@ def read_patients(sheet: Sheet, slide_ids: Collection[str]) -> dict[str, Patient
 
 def _cases_of_rows(sheet: Sheet, rows_by_slide: dict[str, list[int]]) -> list[str | None]:
     cases, slides = sheet.column("case_id"), sheet.column("slide_id")
-    for row in (row for row, cell in enumerate(cases) if _ROUNDED_NUMBER.fullmatch(cell)):
-        raise sheet.error(
-            row,
-            f"case_id is {cases[row]!r}, a long number that a spreadsheet or pandas has rounded, so that patients "
-            "can no longer be told apart. Keep that column as text.",
-        )
+    for row, cell in enumerate(cases):
+        if _ROUNDED_NUMBER.fullmatch(cell):
+            raise sheet.error(
+                row,
+                f"case_id is {cell!r}, a long number that a spreadsheet or pandas has rounded, so that patients "
+                "can no longer be told apart. Keep that column as text.",
+            )
     for slide_id, of_patient in patient_rows(sheet, rows_by_slide).items():
         for row in rows_by_slide[slide_id]:
             cases[row] = patient_in_cell(slides[of_patient])

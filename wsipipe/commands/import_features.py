@@ -18,7 +18,7 @@ from wsipipe.steps.context import Context, Places, command, existing
 from wsipipe.steps.features.embedding_tables import read_embeddings
 from wsipipe.steps.features.foreign_files import find_files, group_into_sets, stated_recipe
 from wsipipe.steps.features.importer import ForeignFile, Importer, set_aside_outdated
-from wsipipe.user_files import FrameSheet, is_data_frame
+from wsipipe.user_files import FrameSheet, SheetSource, is_data_frame
 from wsipipe.workspace.batch import for_each_slide
 from wsipipe.workspace.foreign import recipe_of_shape
 from wsipipe.workspace.outcome import Outcome
@@ -122,7 +122,7 @@ def _in_folder(folder: Path, outcome: Outcome) -> _Found:
     return _Found(folder, recipes, {}, unread)
 
 
-def _in_table(source: Path | FrameSheet, outcome: Outcome) -> _Found:
+def _in_table(source: SheetSource, outcome: Outcome) -> _Found:
     table = read_embeddings(source)
     outcome.name_all("Columns that are not features, and were passed over", table.other_columns)
     return _in_memory(source if isinstance(source, Path) else None, "Table", table.embeddings, outcome)

@@ -89,6 +89,10 @@ class FeatureSet:
         found = {name: self.file(name, verify=verify) for name in stems(self.folder, ".h5")}
         return {(file and file.header.slide_id) or name: file for name, file in found.items()}
 
+    def imported_headers(self) -> dict[str, FeatureHeader]:
+        """By slide id, of the files whose headers can be read. Their contents are not checked."""
+        return {slide_id: file.header for slide_id, file in self.imported(verify=False).items() if file}
+
     def account(self, records: list[SlideRecord], *, verify: bool = True) -> FeatureAccount:
         """Every slide of the cohort `records`, or every imported one."""
         if isinstance(self.recipe, ImportedRecipe):

@@ -120,8 +120,10 @@ def _stamp_recipe(path: Path, file: Any) -> ImportedRecipe:
 
 
 def _clam_or_trident_recipe(path: Path, file: Any) -> ImportedRecipe:
-    recipe = recipe_of_shape(path, file["features"].shape, "CLAM")
-    stated, encoder = file["coords"].attrs if "coords" in file else {}, _text(file["features"].attrs.get("encoder", ""))
+    features = file["features"]  # each lookup opens the dataset again
+    recipe = recipe_of_shape(path, features.shape, "CLAM")
+    encoder = _text(features.attrs.get("encoder", ""))
+    stated = file["coords"].attrs if "coords" in file else {}
     if path.parent.name.startswith(_TRIDENT_SLIDE_FOLDER):
         encoder = encoder or path.parent.name.removeprefix(_TRIDENT_SLIDE_FOLDER)
     elif "patch_size_level0" not in stated:

@@ -67,9 +67,7 @@ class Inventory:
             record = None if slide_id in self.replaced else self.records.get(slide_id)
             return (record.key(features.folder), record.fingerprint) if record else ("", "")
         if set_name not in self._imported:
-            self._imported[set_name] = {
-                name: file.header for name, file in features.imported(verify=False).items() if file
-            }
+            self._imported[set_name] = features.imported_headers()
         header = self._imported[set_name].get(slide_id)
         return (header.key, header.fingerprint) if header else ("", "")
 

@@ -52,8 +52,10 @@ class Patients:
 
     def of_scan(self, name: str, fingerprint: str) -> str | None:
         """The scan's case_id, under this id or any other. A tissue microarray has one only under a core's id."""
+        if case_id := self._by_name[id_key(name)].get(fingerprint):
+            return case_id
         on_scan = set(self._by_content[fingerprint].values())
-        return self._by_name[id_key(name)].get(fingerprint) or (on_scan.pop() if len(on_scan) == 1 else None)
+        return on_scan.pop() if len(on_scan) == 1 else None
 
     def of_namesakes(self, name: str) -> list[str]:
         """The patients of all scans that have gone by this id."""

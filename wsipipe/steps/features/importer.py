@@ -69,7 +69,7 @@ class Importer:
         space.declare(recipe, "derived" if recipe.cohort else "chosen")
         self._set = FeatureSet(space, recipe)
         self._results = self._set.results
-        self._stored = {name: file.header for name, file in self._set.imported(verify=False).items() if file}
+        self._stored = self._set.imported_headers()
         self._replaced: list[str] = []
         self._outside: list[str] = []
         # The files whose features could not be used

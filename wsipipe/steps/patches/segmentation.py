@@ -97,9 +97,9 @@ def segment(known: KnownSlide, recipe: TilingRecipe, slide: Slide, threads: int)
         areas = read_annotations(path, overview.origin_px, slide.px_from_nm)
         if not areas:
             log.warning("%s has no areas, so all of %s is tiled.", Path(record.regions).name, record.slide_id)
-        uncut = apply_regions(mask, [area for area in areas if not restricts_tissue(area)], *place)
         mask = apply_regions(mask, areas, *place)
         if any(map(restricts_tissue, areas)):
+            uncut = apply_regions(tissue.mask, [area for area in areas if not restricts_tissue(area)], *place)
             cut_share = 1 - int(np.count_nonzero(mask)) / max(1, int(np.count_nonzero(uncut)))
     ink = tissue.ink & ~mask
     coords = patches_on_tissue(mask, ink, *place, patch, recipe.min_tissue, MAX_PATCHES)

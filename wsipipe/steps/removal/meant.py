@@ -37,15 +37,14 @@ class MeantSlide(Stored, frozen=True):
 class SlideIndex:
     """The workspace's slides, by their records, their imported features and the models that learnt from them."""
 
-    def __init__(self, inventory: Inventory) -> None:
-        self._inventory, self._space, self._patients = inventory, inventory.space, Patients(inventory.space)
+    def __init__(self, inventory: Inventory, patients: Patients) -> None:
+        self._inventory, self._space, self._patients = inventory, inventory.space, patients
         self._cohorts = {
             name: recipe.cohort for name, recipe in inventory.recipes.items() if isinstance(recipe, ImportedRecipe)
         }
         # By feature set, and then by slide
         self.imported: dict[str, dict[str, FeatureHeader]] = {
-            name: {one: file.header for one, file in inventory.feature_set(name).imported(verify=False).items() if file}
-            for name in self._cohorts
+            name: inventory.feature_set(name).imported_headers() for name in self._cohorts
         }
 
     @cached_property

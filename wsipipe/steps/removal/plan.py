@@ -35,7 +35,8 @@ class Removal:
 
     def __init__(self, space: Workspace) -> None:
         self._space, self._inventory = space, Inventory(space)
-        self._index, self._patients = SlideIndex(self._inventory), Patients(space)
+        self._patients = Patients(space)
+        self._index = SlideIndex(self._inventory, self._patients)
         self._cards = {name: read_json(space.model_folder(name) / CARD_FILE, ModelCard) for name in space.models()}
         # By feature set and slide: the other tool's file
         self._imported_from = {
@@ -53,12 +54,11 @@ class Removal:
         self.lines: list[str] = []
         self.consequences: list[str] = []
 
-    def _add(self, title: str, paths: Iterable[Path]) -> list[Path]:
+    def _add(self, title: str, paths: Iterable[Path]) -> None:
         if found := [path for path in paths if os.path.lexists(path)]:
             self._paths += found
             names = [as_text(path.relative_to(self._space.root)) for path in found]
             self.lines.append(f"  {title}: {some_of(names)}")
-        return found
 
     def _affects(self, consequence: str, names: Iterable[str]) -> None:
         if listed := sorted(names):
@@ -99,8 +99,9 @@ class Removal:
         unfinished = read_json(self._note, _Unfinished)
         self._slides = slides = unfinished.slides if unfinished else list(map(self._index.find, wanted))
         traces = Traces(self._inventory, self._index, slides)
-        for given, slide in () if unfinished else zip(wanted, slides, strict=True):
-            self._require_found(given, slide, traces)
+        if not unfinished:
+            for given, slide in zip(wanted, slides, strict=True):
+                self._require_found(given, slide, traces)
 
         shown = sorted({slide.ids[0] for slide in slides})
         self.slide_ids = shown + [
